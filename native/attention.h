@@ -1,0 +1,128 @@
+// Cosine attention of one head for one tile of queries.
+#pragma once
+
+#include "tile.h"
+
+namespace relume {
+namespace {
+
+constexpr int kHeadRows = kHeadWidth / kPack;
+constexpr int kHeadUnits = kHeadRows * kTile;
+
+struct Head {  // three operand tiles in a row
+  Unit* q;
+  Unit* k = q + kHeadUnits;
+  Unit* v = k + kHeadUnits;
+};
+
+template <bool kFp8>
+INLINE void normalise(const float* raw, float length, Unit* to) {
+  for (int t = 0; t < kTile; t += kWidth) {
+    Panel squares{};
+    UNROLL for (int n = 0; n < kHeadWidth; n += kPanel) {
+      UNROLL for (int j = 0; j < kPanel; ++j) {
+        const F v = load(raw + (n + j) * kTile + t);
+        squares[j] += v * v;
+      }
+    }
+    const F total = (squares[0] + squares[1]) + (squares[2] + squares[3]);
+    const F factor = length / sqrt(max(total, splat(65 * 0x1p-20f)));
+    UNROLL for (int n = 0; n < kHeadWidth; n += kPanel) {
+      Panel panel;
+      UNROLL for (int j = 0; j < kPanel; ++j) panel[j] = load(raw + (n + j) * kTile + t) * factor;
+      store_operand<kFp8>(to + t, kTile, n, panel);
+    }
+  }
+}
+
+// The queries, keys and values of head h. `raw` is 32 FP32 rows to work in.
+template <bool kFp8>
+[[gnu::noinline]] void project_head(const Block& block, int h, const Unit* y, Head to, float* raw) {
+  const int rows = block.width / kPack;
+  const auto part = [&](int i) { return Packed{block.qkv + Index(3 * h + i) * kHeadWidth * rows}; };
+  const float scale = block.head_scale[h] * (block.kind == Kind::global ? 5.65625f : 1.f);
+  for (int i = 0; i < 2; ++i) {
+    product(y, rows, part(i), kHeadWidth, FromZero{}, ToFloat{raw});
+    normalise<kFp8>(raw, i ? 1.f : scale, i ? to.k : to.q);
+  }
+  product(y, rows, part(2), kHeadWidth, FromZero{}, [=](int n, int t, Panel& panel) INLINED {
+    UNROLL for (int j = 0; j < kPanel; ++j) {
+      store_along_tokens(to.v + (n + j) * (kTile / kPack), t, r8<kFp8>(panel[j]));
+    }
+  });
+}
+
+// Turns a panel of scores into weights, and adds them to their queries' totals.
+template <F kExp(F)>
+INLINE void weigh(Panel& panel, float* total) {
+  UNROLL for (F& v : panel) v = kExp(v);
+  store(total, load(total) + ((panel[0] + panel[1]) + (panel[2] + panel[3])));
+}
+
+INLINE void invert(float* totals) {
+  for (int t = 0; t < kTile; t += kWidth) store(totals + t, 1.f / load(totals + t));
+}
+
+template <bool kFp8>
+INLINE void store_scaled(Unit* to, int n, int t, Panel& panel, const float* factors) {
+  UNROLL for (F& v : panel) v *= load(factors + t);
+  store_operand<kFp8>(to + t, kTile, n, panel);
+}
+
+// `weights` is 64 FP32 rows to work in.
+template <bool kFp8>
+[[gnu::noinline]] void window_attention(Head head, const float* prior, float* weights, Unit* out) {
+  alignas(64) float totals[kTile] = {};
+  product(head.q, kHeadRows, Keys{head.k}, kTile, From{prior}, [&](int n, int t, Panel& panel) INLINED {
+    weigh<window_exp>(panel, totals + t);
+    if constexpr (kFp8) {
+      ToFloat{weights}(n, t, panel);
+    } else {
+      store_operand<false>(weights + t, kTile, n, panel);
+    }
+  });
+  invert(totals);
+  if constexpr (kFp8) {
+    // fp8 rounds the probabilities, so it cannot leave the division until after the product.
+    for (int n = 0; n < kTile; n += kPanel) {
+      for (int t = 0; t < kTile; t += kWidth) {
+        Panel panel;
+        UNROLL for (int j = 0; j < kPanel; ++j) panel[j] = From{weights}(n + j, t) * load(totals + t);
+        store_operand<true, true>(weights + t, kTile, n, panel);
+      }
+    }
+    product(weights, kTile / kPack, Values{head.v}, kHeadWidth, FromZero{}, ToOperand<true>{out});
+  } else {
+    product(weights, kTile / kPack, Values{head.v}, kHeadWidth, FromZero{},
+            [&](int n, int t, Panel& panel) INLINED { store_scaled<false>(out, n, t, panel, totals); });
+  }
+}
+
+// Streams over `tokens` keys, whose tiles lie `stride` apart from `first`. `work` is 96 rows.
+template <bool kFp8>
+void global_attention(const Unit* q, Unit* first, Index stride, int tokens, float* work, Unit* out) {
+  alignas(64) float totals[kTile] = {};
+  float* numerator = work;
+  Unit* weights = work + kHeadWidth * kTile;
+  __builtin_memset(numerator, 0, 4 * kHeadWidth * kTile);
+  for (int start = 0; start < tokens; start += kTile) {
+    const Head head{first + start / kTile * stride};
+    const int keys = tokens - start < kTile ? tokens - start : kTile;
+    product(q, kHeadRows, Keys{head.k}, keys, FromZero{}, [&](int n, int t, Panel& panel) INLINED {
+      weigh<global_exp>(panel, totals + t);
+      store_operand<kFp8, true>(weights + t, kTile, n, panel);
+    });
+    product(weights, keys / kPack, Values{head.v}, kHeadWidth, From{numerator}, ToFloat{numerator});
+  }
+  invert(totals);
+  for (int n = 0; n < kHeadWidth; n += kPanel) {
+    for (int t = 0; t < kTile; t += kWidth) {
+      Panel panel;
+      UNROLL for (int j = 0; j < kPanel; ++j) panel[j] = From{numerator}(n + j, t);
+      store_scaled<kFp8>(out, n, t, panel, totals);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace relume

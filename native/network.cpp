@@ -1,0 +1,222 @@
+// Python's view of the kernels: packing weights, and running one step over a whole level.
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <bit>
+#include <cstring>
+#include <map>
+
+#include "arrays.h"
+#include "cpu.h"
+#include "pool.h"
+
+namespace relume {
+namespace {
+
+using namespace nb::literals;
+
+uint32_t bf16(float value) {
+  const auto bits = std::bit_cast<uint32_t>(value);
+  return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+// From [G, K, N] to [G, N / kPanel, K / pack, kPanel] units: the order in which `product` reads.
+void pack_matrices(const Input& from, const Output& to, int pack) {
+  require(from.ndim() == 3 && (pack == 1 || pack == 2), "matrix");
+  const Index groups = from.shape(0), inputs = from.shape(1), outputs = from.shape(2);
+  require(inputs % kLanes == 0 && outputs % kPanel == 0, "matrix");
+  const Index rows = inputs / pack, strip = kLanes / pack;
+  Unit* units = shaped(to, {groups, outputs / kPanel, rows, kPanel}, "packed matrix");
+  const float* values = from.data();
+  for (Index g = 0; g < groups; ++g, values += inputs * outputs, units += rows * outputs) {
+    for (Index first = 0; first < rows; first += strip) {
+      for (Index n = 0; n < outputs; n += kPanel) {
+        for (Index row = first; row < first + strip; ++row) {
+          const float* p = values + row * pack * outputs + n;
+          uint32_t panel[kPanel];
+          for (int j = 0; j < kPanel; ++j) {
+            panel[j] = pack == 2 ? bf16(p[j]) | bf16(p[j + outputs]) << 16 : std::bit_cast<uint32_t>(p[j]);
+          }
+          std::memcpy(units + n * rows + row * kPanel, panel, sizeof panel);
+        }
+      }
+    }
+  }
+}
+
+// A block with its packed weights, which it keeps alive.
+struct BoundBlock {
+  Block block{};
+  int pack;
+  std::map<std::string, Input> weights;
+
+  BoundBlock(Kind kind, Ffn ffn, Entry entry, Exit exit, int width, int patch, int shift_x,
+             int shift_y, int pack, std::map<std::string, Input> arrays)
+      : pack(pack), weights(std::move(arrays)) {
+    require(width > 0 && width % kHeadWidth == 0 && (patch == 1 || patch == 2), "block");
+    require((shift_x | shift_y | 1) == 1 && (pack == 1 || pack == 2), "block");
+    const auto matrices = [&](const char* name, Index count, Index rows, Index outputs) {
+      return shaped(weights.at(name), {count, outputs / kPanel, rows, kPanel}, name);
+    };
+    const auto scales = [&](const char* name) { return shaped(weights.at(name), {width}, name); };
+    Block& b = block;
+    b.kind = kind, b.ffn = ffn, b.entry = entry, b.exit = exit;
+    b.width = width, b.patch = patch, b.shift_x = shift_x, b.shift_y = shift_y;
+    const int rows = width / pack, heads = width / kHeadWidth, pixels = patch * patch;
+    if (entry == Entry::adapter) b.adapter = matrices("adapter", 1, kLanes * pixels, width);
+    if (entry == Entry::up || entry == Entry::merge) b.skip_scale = scales("skip_scale");
+    if (entry == Entry::merge) b.up_scale = scales("up_scale");
+    if (exit == Exit::head) b.head = matrices("head", 1, width, kHeadValues * pixels);
+    if (kind == Kind::bridge) return;
+
+    require(weights.at("w1").ndim() == 4, "w1");
+    b.groups = int(weights.at("w1").shape(0));
+    b.hidden = int(weights.at("w1").shape(1)) * kPanel;
+    require(b.groups > 0 && b.hidden > 0 && b.hidden <= kFixedScratchRows, "w1");
+    require(ffn == Ffn::dense || width % (b.groups * kPanel) == 0, "w1");
+    const int branch = width / b.groups;
+    b.w1 = matrices("w1", b.groups, ffn == Ffn::split ? branch / pack : rows, b.hidden);
+    b.w2 = matrices("w2", b.groups, b.hidden / pack, ffn == Ffn::dense ? width : branch);
+    if (ffn == Ffn::split) b.w0 = matrices("w0", 1, rows, width);
+    if (ffn != Ffn::dense) b.w3 = matrices("w3", 1, rows, width);
+    b.qkv = matrices("qkv", 1, rows, 3 * width);
+    b.projection = matrices("projection", 1, rows, width);
+    b.ffn_skip = scales("ffn_skip");
+    b.attention_skip = scales("attention_skip");
+    b.head_scale = shaped(weights.at("head_scale"), {heads}, "head_scale");
+    if (kind == Kind::window) b.prior = shaped(weights.at("prior"), {heads, kTile, kTile}, "prior");
+  }
+};
+
+struct BoundFrame {
+  Frame frame;
+  std::optional<Input> arrays[4];
+
+  BoundFrame(const Input& colour, const std::optional<Input>& history,
+             const std::optional<Input>& confidence, const std::optional<Input>& mask, float tone,
+             float structure, uint32_t counter)
+      : arrays{colour, history, confidence, mask} {
+    require(colour.ndim() == 3 && colour.size() > 0, "colour");
+    const int height = int(colour.shape(0)), width = int(colour.shape(1));
+    frame = {shaped(colour, {height, width, 3}, "colour"),
+             shaped(history, {height, width, 3}, "history"),
+             shaped(confidence, {height, width}, "confidence"),
+             shaped(mask, {height, width, 3}, "mask"),
+             width, height, tone, structure, counter};
+  }
+};
+
+Grid grid_of(const Output& array, Index rows, const char* name) {
+  require(array.ndim() == 4 && array.size() > 0, name);
+  const int height = int(array.shape(0)), width = int(array.shape(1));
+  return {shaped(array, {height, width, rows, kQuad}, name), width, height};
+}
+
+// Memory that starts on a cache line, and grows when more is asked for.
+class Memory {
+ public:
+  Unit* reserve(Index units) {
+    if (Index(lines_.size()) * kQuad < units) lines_.resize(units / kQuad + 1);
+    return lines_.data()->units;
+  }
+
+ private:
+  struct alignas(64) Line {
+    Unit units[kQuad];
+  };
+  std::vector<Line> lines_;
+};
+
+// Runs steps on one instruction set in one precision. One caller at a time.
+class Runner {
+ public:
+  Runner(const InstructionSet& set, bool fp8)
+      : kernels_(fp8 ? set.fp8_kernels : set.float_kernels), pack_(set.pack) {}
+
+  void block(Pool& pool, const BoundBlock& bound, const Output& level,
+             const std::optional<Output>& coarse, const std::optional<Input>& lanes,
+             const BoundFrame* frame, const std::optional<Output>& head) {
+    const Block& block = bound.block;
+    const int rows = block.width / pack_;
+    require(bound.pack == pack_, "block");
+    Job job{&block, grid_of(level, rows, "level"), {}, nullptr, nullptr, nullptr, nullptr};
+    const int across = job.level.columns, down = job.level.rows, side = 4 * block.patch;
+    if (block.entry == Entry::up || block.entry == Entry::merge || block.exit == Exit::pool ||
+        block.exit == Exit::down) {
+      job.coarse = grid_of(coarse.value(), block.entry == Entry::up ? block.width : rows, "coarse");
+      require(2 * job.coarse.columns >= across && 2 * job.coarse.rows >= down, "coarse");
+    }
+    if (block.entry == Entry::adapter && frame) {
+      job.frame = &frame->frame;
+    } else if (block.entry == Entry::adapter) {
+      job.lanes = shaped(lanes.value(), {down * side, across * side, kLanes}, "lanes");
+    }
+    if (block.exit == Exit::head) {
+      job.head = shaped(head.value(), {down * side, across * side, kHeadValues}, "head");
+    }
+
+    const int runs = (across * down + 3) / 4;
+    if (block.kind == Kind::window) {
+      const int windows = (across + block.shift_x + 1) / 2 * ((down + block.shift_y + 1) / 2);
+      each_tile(pool, kernels_.window, job, windows, block.width);
+    } else if (block.kind == Kind::bridge) {
+      each_tile(pool, kernels_.bridge, job, runs, block.width);
+    } else {
+      job.workspace = workspace_.reserve(Index(runs) * (block.width + 3 * rows) * kTile);
+      each_tile(pool, kernels_.global_keys, job, runs, block.width);
+      each_tile(pool, kernels_.global_queries, job, runs, block.width);
+    }
+  }
+
+  void linear(Pool& pool, const Input& weights, const Output& from, const Output& to, bool operand) {
+    require(weights.ndim() == 4 && weights.size() > 0, "matrix");
+    const int outputs = int(weights.shape(1)) * kPanel, rows = int(weights.shape(2));
+    const Grid input = grid_of(from, rows, "input");
+    const Index output_rows = operand ? outputs / pack_ : outputs;
+    const Linear job{input.data,
+                     shaped(weights, {1, outputs / kPanel, rows, kPanel}, "matrix"),
+                     shaped(to, {input.rows, input.columns, output_rows, kQuad}, "output"),
+                     input.rows * input.columns, rows * pack_, outputs, operand};
+    each_tile(pool, kernels_.linear, job, (job.quads + 3) / 4, std::max(job.inputs, outputs));
+  }
+
+ private:
+  template <class Work>
+  void each_tile(Pool& pool, void (*pass)(const Work&, int, Unit*), const Work& work, int tiles, int width) {
+    const Index units = (kFixedScratchRows + kScratchRowsPerChannel * width) * kTile;
+    Unit* scratch = scratch_.reserve(units * pool.threads());
+    pool.run(tiles, [&](int tile, int thread) { pass(work, tile, scratch + thread * units); });
+  }
+
+  const Kernels kernels_;
+  const int pack_;
+  Memory scratch_, workspace_;
+};
+
+}  // namespace
+
+void bind_network(nb::module_& m) {
+  const auto unlocked = nb::call_guard<nb::gil_scoped_release>();
+  nb::enum_<Kind>(m, "Kind").value("window", Kind::window).value("global", Kind::global).value("bridge", Kind::bridge);
+  nb::enum_<Ffn>(m, "Ffn").value("dense", Ffn::dense).value("expert", Ffn::expert).value("split", Ffn::split);
+  nb::enum_<Entry>(m, "Entry").value("none", Entry::none).value("adapter", Entry::adapter).value("up", Entry::up).value("merge", Entry::merge);
+  nb::enum_<Exit>(m, "Exit").value("none", Exit::none).value("pool", Exit::pool).value("down", Exit::down).value("head", Exit::head);
+
+  nb::class_<InstructionSet>(m, "InstructionSet").def_ro("name", &InstructionSet::name).def_ro("pack", &InstructionSet::pack);
+  m.def("usable_instruction_sets", usable_instruction_sets, nb::rv_policy::copy);
+  m.attr("PANEL") = kPanel;
+  m.def("pack_matrices", pack_matrices, "source"_a, "packed"_a.noconvert(), "pack"_a, unlocked);
+
+  nb::class_<BoundBlock>(m, "Block").def(nb::init<Kind, Ffn, Entry, Exit, int, int, int, int, int, std::map<std::string, Input>>());
+  using Optional = const std::optional<Input>&;
+  nb::class_<BoundFrame>(m, "Frame").def(nb::init<const Input&, Optional, Optional, Optional, float, float, uint32_t>(),
+      "colour"_a, "history"_a.none(), "confidence"_a.none(), "mask"_a.none(), "tone"_a, "structure"_a, "counter"_a);
+  nb::class_<Runner>(m, "Runner")
+      .def(nb::init<const InstructionSet&, bool>())
+      .def("block", &Runner::block, "pool"_a, "block"_a, "level"_a.noconvert(), "coarse"_a.noconvert().none(),
+           "lanes"_a.none(), "frame"_a.none(), "head"_a.noconvert().none(), unlocked)
+      .def("linear", &Runner::linear, "pool"_a, "weights"_a, "source"_a.noconvert(), "result"_a.noconvert(), "operand"_a, unlocked);
+}
+
+}  // namespace relume

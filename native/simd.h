@@ -1,0 +1,139 @@
+// The thin layer over each instruction set: vectors, the dot product and operand packing.
+//
+// Everything in the kernel headers has internal linkage and avoids the standard library's inline
+// functions. Otherwise the linker could hand one set's instructions to another set's caller.
+#pragma once
+
+#include <utility>
+
+#include "kernels.h"
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#define INLINE [[gnu::always_inline]] inline
+#define INLINED __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace relume {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kWidth = 16, kStrip = 4;  // floats per vector; vectors of tokens per micro-kernel
+#elif defined(__AVX2__)
+constexpr int kWidth = 8, kStrip = 2;
+#else
+constexpr int kWidth = 4, kStrip = 2;
+#endif
+
+#if defined(__AVX512BF16__)
+constexpr int kPack = 2;
+#else
+constexpr int kPack = 1;
+#endif
+
+using F = float __attribute__((vector_size(4 * kWidth)));
+using I = int32_t __attribute__((vector_size(4 * kWidth)));
+using U = uint32_t __attribute__((vector_size(4 * kWidth)));
+using Unaligned = float __attribute__((vector_size(4 * kWidth), aligned(4), may_alias));
+
+INLINE F load(const float* p) { return *reinterpret_cast<const Unaligned*>(p); }
+INLINE void store(float* p, F v) { *reinterpret_cast<Unaligned*>(p) = v; }
+INLINE F splat(float v) { return v - F{}; }
+INLINE F select(I mask, F yes, F no) { return F((mask & I(yes)) | (~mask & I(no))); }
+INLINE F abs(F v) { return F(I(v) & 0x7FFFFFFF); }
+
+#if defined(__AVX512F__)
+INLINE F min(F a, F b) { return _mm512_min_ps(a, b); }
+INLINE F max(F a, F b) { return _mm512_max_ps(a, b); }
+INLINE F sqrt(F v) { return _mm512_sqrt_ps(v); }
+INLINE F limit(F v, float bound) { return _mm512_range_ps(v, splat(bound), 2); }
+#else
+#if defined(__AVX2__)
+INLINE F min(F a, F b) { return _mm256_min_ps(a, b); }
+INLINE F max(F a, F b) { return _mm256_max_ps(a, b); }
+INLINE F sqrt(F v) { return _mm256_sqrt_ps(v); }
+#else
+INLINE F min(F a, F b) { return a < b ? a : b; }
+INLINE F max(F a, F b) { return a > b ? a : b; }
+INLINE F sqrt(F v) {
+  for (int i = 0; i < kWidth; ++i) v[i] = __builtin_sqrtf(v[i]);
+  return v;
+}
+#endif
+INLINE F limit(F v, float bound) { return max(min(v, splat(bound)), splat(-bound)); }
+#endif
+
+// Of the 2 * kWidth values in a and b, every other run of kRun, starting with run kFirst.
+template <int kRun, int kFirst, int... kLane>
+INLINE F alternate(F a, F b, std::integer_sequence<int, kLane...>) {
+  return __builtin_shufflevector(a, b, ((kLane / kRun * 2 + kFirst) * kRun + kLane % kRun)...);
+}
+template <int kRun, int kFirst>
+INLINE F alternate(F a, F b) {
+  return alternate<kRun, kFirst>(a, b, std::make_integer_sequence<int, kWidth>{});
+}
+
+// Tokens t... of a fine quad, from the 2x2 tokens at `corner` in a coarse quad's row.
+INLINE F repeat_2x2(const float* row, int corner, int t) {
+#if defined(__AVX512F__)
+  const I index = I{0, 0, 1, 1, 0, 0, 1, 1, 4, 4, 5, 5, 4, 4, 5, 5} + corner + t;
+  return _mm512_permutexvar_ps(__m512i(index), load(row));
+#else
+  const float* pair = row + corner + t / 8 * 4;
+  F v;
+  UNROLL for (int i = 0; i < kWidth; ++i) v[i] = pair[i % 4 / 2];
+  return v;
+#endif
+}
+
+#if defined(__AVX512BF16__)
+using Words = uint16_t __attribute__((vector_size(64)));
+
+INLINE F dot(F sum, F operand, F weight) {
+  return _mm512_dpbf16_ps(sum, __m512bh(operand), __m512bh(weight));
+}
+
+// One operand from kPack consecutive channels. kExact says that BF16 holds them as they are.
+template <bool kExact>
+INLINE F pack(const F* channels) {
+  if constexpr (kExact) {
+    constexpr Words kHigh = {1,  33, 3,  35, 5,  37, 7,  39, 9,  41, 11, 43, 13, 45, 15, 47,
+                             17, 49, 19, 51, 21, 53, 23, 55, 25, 57, 27, 59, 29, 61, 31, 63};
+    return F(_mm512_permutex2var_epi16(__m512i(channels[0]), __m512i(kHigh), __m512i(channels[1])));
+  } else {
+    constexpr Words kZip = {0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,
+                            8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
+    const __m512i halves = __m512i(_mm512_cvtne2ps_pbh(channels[1], channels[0]));
+    return F(_mm512_permutexvar_epi16(__m512i(kZip), halves));
+  }
+}
+
+INLINE F unpack(F operand, int channel) {
+  return F(channel ? U(operand) & 0xFFFF0000u : U(operand) << 16);
+}
+
+// Stores one channel with consecutive tokens sharing a unit, for a product that sums over tokens.
+INLINE void store_along_tokens(Unit* row, int t, F v) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(row + t / 2), __m256i(_mm512_cvtneps_pbh(v)));
+}
+#else
+INLINE F dot(F sum, F operand, F weight) { return sum + operand * weight; }
+template <bool>
+INLINE F pack(const F* channels) {
+  return channels[0];
+}
+INLINE F unpack(F operand, int) { return operand; }
+INLINE void store_along_tokens(Unit* row, int t, F v) { store(row + t, v); }
+#endif
+
+// Broadcasts a unit's bits. Two BF16 values must not pass through float arithmetic.
+INLINE F broadcast(const Unit* p) {
+  uint32_t bits;
+  __builtin_memcpy(&bits, p, 4);
+  return F(U{} + bits);
+}
+
+}  // namespace
+}  // namespace relume

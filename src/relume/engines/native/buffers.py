@@ -1,0 +1,41 @@
+"""The native engine's activations: [quad rows, quad columns, channel rows, 16 tokens]."""
+
+import math
+
+import numpy as np
+
+from relume.arrays import Array
+from relume.network.plan import Plan
+
+_LINE = 16  # float32 values per cache line
+
+
+def aligned(shape: tuple[int, ...]) -> Array:
+    """Float32 zeros that start on a cache line."""
+    count = math.prod(shape)
+    memory = np.zeros(count + _LINE, np.float32)
+    start = -memory.ctypes.data // 4 % _LINE
+    return memory[start : start + count].reshape(shape)
+
+
+class Buffers:
+    """All the memory that one plan needs.
+
+    Blocks work in place, so a level has one buffer, which also holds its skip while the coarser
+    levels run. One more carries values between a block and the product that changes their width.
+    """
+
+    def __init__(self, plan: Plan, pack: int) -> None:
+        self.plan = plan
+        widths = {block.level: block.width for block in plan.blocks}
+        self.levels = [aligned(self._shape(i, widths[i] // pack)) for i in range(len(plan.grids))]
+        crossings = [self._shape(b.level + 1, b.width) for b in plan.blocks if b.entry == "up"]
+        self._between = aligned((max(map(math.prod, crossings)),))
+
+    def _shape(self, level: int, rows: int) -> tuple[int, ...]:
+        grid = self.plan.grids[level]
+        return grid.height // 4, grid.width // 4, rows, 16
+
+    def between(self, level: int, rows: int) -> Array:
+        shape = self._shape(level, rows)
+        return self._between[: math.prod(shape)].reshape(shape)

@@ -1,0 +1,94 @@
+"""Walking the plan on the CPU kernels."""
+
+import os
+import threading
+
+import numpy as np
+
+from relume.arrays import Array
+from relume.engines.base import Engine, FrameInputs
+from relume.engines.native import _kernels
+from relume.engines.native.buffers import Buffers
+from relume.engines.native.packing import pack_block
+from relume.errors import RelumeError
+from relume.network.geometry import field_size
+from relume.network.layout import HEAD_VALUES
+from relume.network.plan import Block, Plan, blocks_of, make_plan
+from relume.weights.model import Model, Precision
+
+
+def instruction_set() -> _kernels.InstructionSet:
+    """The fastest set that this CPU has, or the one that RELUME_ISA names."""
+    usable = {option.name: option for option in _kernels.usable_instruction_sets()}
+    name = os.environ.get("RELUME_ISA") or next(iter(usable))
+    if name not in usable:
+        raise RelumeError(
+            f"RELUME_ISA is {name!r}, but this CPU runs only {', '.join(usable)}. "
+            "Set it to one of those, or unset it."
+        )
+    return usable[name]
+
+
+class NativeEngine(Engine):
+    backend, device = "native", "cpu"
+
+    def __init__(self, model: Model, precision: Precision, threads: int) -> None:
+        super().__init__(model, precision, threads)
+        self.isa = instruction_set()
+        self._runner = _kernels.Runner(self.isa, precision == "fp8")
+        self._blocks = [
+            pack_block(block, model.block_weights(block, precision), self.isa.pack)
+            for block in blocks_of(model.layout)
+        ]
+        self._buffers: Buffers | None = None
+        self._pool, self._process = _kernels.Pool(threads), os.getpid()
+        self._one_frame = threading.Lock()
+
+    @property
+    def pool(self) -> _kernels.Pool:
+        if self._process != os.getpid():  # a forked process inherits no threads
+            self._pool, self._process = _kernels.Pool(self.threads), os.getpid()
+        return self._pool
+
+    def run_frame(self, frame: FrameInputs) -> Array:
+        """The head of a frame's whole field. The lanes are made window by window."""
+        plan = make_plan(self.layout, field_size(self.layout, frame.size))
+        return self._walk(plan, None, _kernels.Frame(**vars(frame)))
+
+    def _run(self, plan: Plan, lanes: Array) -> Array:
+        return self._walk(plan, lanes, None)
+
+    def _walk(self, plan: Plan, lanes: Array | None, frame: _kernels.Frame | None) -> Array:
+        head = np.empty((plan.field.height, plan.field.width, HEAD_VALUES), np.float32)
+        with self._one_frame:
+            if self._buffers is None or self._buffers.plan.field != plan.field:
+                self._buffers = None  # free the old before making the new
+                self._buffers = Buffers(plan, self.isa.pack)
+            for block in plan.blocks:
+                self.run_block(block, self._buffers, lanes, frame, head)
+        return head
+
+    def run_block(
+        self,
+        block: Block,
+        buffers: Buffers,
+        lanes: Array | None,
+        frame: _kernels.Frame | None,
+        head: Array,
+    ) -> None:
+        """Run one block in place, with the product that brings its input up or its output down."""
+        packed, below, pool = self._blocks[block.index], block.level + 1, self.pool
+        coarse = None
+        if block.entry == "merge" or block.exit == "pool":
+            coarse = buffers.levels[below]
+        elif block.entry == "up":
+            coarse = buffers.between(below, block.width)
+            self._runner.linear(pool, packed.weights["up"], buffers.levels[below], coarse, False)
+        elif block.exit == "down":
+            coarse = buffers.between(below, block.width // self.isa.pack)
+        if coarse is not None and block.exit in ("pool", "down"):
+            coarse[-1] = coarse[:, -1] = 0  # the margin, which no token is pooled into
+        level = buffers.levels[block.level]
+        self._runner.block(pool, packed.kernel, level, coarse, lanes, frame, head)
+        if coarse is not None and block.exit == "down":
+            self._runner.linear(pool, packed.weights["down"], coarse, buffers.levels[below], True)

@@ -1,0 +1,1 @@
+"""The readable reference, in plain PyTorch. Needs the `torch` extra."""

@@ -1,0 +1,98 @@
+"""The network's arithmetic, free of parameters.
+
+Letters in shapes: B pictures of H x W tokens with C channels; N windows; A heads of D = 32.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from relume.network.geometry import SHIFTS, WINDOW, round_up
+from relume.network.layout import HEAD_WIDTH
+
+Rounding = Callable[[Tensor], Tensor]
+
+KAPPA = 229 / 512
+LEAST_SQUARED_LENGTH = 65 * 2**-20
+GLOBAL_QUERY_GAIN = 5.65625  # the root of 32, in half precision
+
+
+def unrounded(x: Tensor) -> Tensor:
+    return x
+
+
+def round_e4m3(x: Tensor) -> Tensor:
+    """The nearest E4M3 value, saturating. Gradients pass straight through the rounding."""
+    x = x.clamp(-448, 448)
+    return x.detach().to(torch.float8_e4m3fn).to(x.dtype) + (x - x.detach())
+
+
+def cubic(v: Tensor) -> Tensor:
+    """The activation: zero below -4, and about 1.8 times SiLU."""
+    t = v.clamp(-4, 4)
+    return v * (t * (KAPPA - KAPPA / 8 * t.abs()) + 2 * KAPPA)
+
+
+def window_exp(score: Tensor) -> Tensor:
+    return torch.exp2((46 * score + 308).clamp(32, 583) / 32 - 15)
+
+
+def global_exp(score: Tensor) -> Tensor:
+    return torch.exp2((91.6875 * score + 726).clamp(450, 1001) / 64 - 15)
+
+
+def split_heads(qkv: Tensor, scale: Tensor, r8: Rounding) -> tuple[Tensor, Tensor, Tensor]:
+    """From [N, T, 3C] to queries of length `scale`, keys of length 1 and values: [N, A, T, D]."""
+
+    def normalise(w: Tensor) -> Tensor:
+        return w * w.square().sum(-1, keepdim=True).clamp(min=LEAST_SQUARED_LENGTH).rsqrt()
+
+    q, k, v = qkv.float().unflatten(-1, (-1, 3, HEAD_WIDTH)).permute(3, 0, 2, 1, 4)
+    return r8(normalise(q) * scale[:, None, None]), r8(normalise(k)), r8(v)
+
+
+def window_attention(qkv: Tensor, scale: Tensor, prior: Tensor, phase: int, r8: Rounding) -> Tensor:
+    """[B, H, W, 3C] to [B, H, W, C]. Positions outside the grid are zero tokens, not masked."""
+    (dx, dy), (batch, height, width, _) = SHIFTS[phase], qkv.shape
+    rows, columns = (round_up(side, WINDOW) // WINDOW for side in (height + dy, width + dx))
+    qkv = F.pad(qkv, (0, 0, dx, columns * WINDOW - width - dx, dy, rows * WINDOW - height - dy))
+    # A window's slots are numbered by 4x4 quadrant, then by rows within the quadrant.
+    slots = qkv.reshape(batch, rows, 2, 4, columns, 2, 4, -1).permute(0, 1, 4, 2, 5, 3, 6, 7)
+    q, k, v = split_heads(slots.reshape(batch * rows * columns, WINDOW**2, -1), scale, r8)
+    weight = window_exp(q @ k.mT + prior)  # [N, A, 64, 64]
+    out = r8(r8(weight / weight.sum(-1, keepdim=True)) @ v)  # [N, A, 64, D]
+    out = out.transpose(1, 2).reshape(batch, rows, columns, 2, 2, 4, 4, -1)
+    out = out.permute(0, 1, 3, 5, 2, 4, 6, 7).reshape(batch, rows * WINDOW, columns * WINDOW, -1)
+    return out[:, dy : dy + height, dx : dx + width]
+
+
+def global_attention(qkv: Tensor, scale: Tensor, r8: Rounding) -> Tensor:
+    """[B, H, W, 3C] to [B, H, W, C]. The weights are rounded before they are normalised."""
+    q, k, v = split_heads(qkv.flatten(1, 2), scale * GLOBAL_QUERY_GAIN, r8)
+    parts = []
+    for queries in q.split(1024, dim=2):  # so that memory does not grow with the square of the size
+        weight = global_exp((queries @ k.mT).float())
+        parts.append(r8(r8(weight) @ v / weight.sum(-1, keepdim=True)))
+    return torch.cat(parts, 2).transpose(1, 2).reshape(*qkv.shape[:3], -1)
+
+
+def pool(z: Tensor) -> Tensor:
+    """Means of 2x2 tokens, with a margin of zeros up to a multiple of 4."""
+    z = z.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).mean((2, 4))
+    return F.pad(z, (0, 0, 0, -z.shape[2] % 4, 0, -z.shape[1] % 4))
+
+
+def upsample(t: Tensor, like: Tensor) -> Tensor:
+    """Each token repeated 2x2 times, without the coarse level's margin."""
+    t = t[:, : like.shape[1] // 2, None, : like.shape[2] // 2, None]
+    return t.expand(-1, -1, 2, -1, 2, -1).reshape(like.shape)
+
+
+def to_patches(pixels: Tensor, patch: int) -> Tensor:
+    return pixels.unflatten(2, (-1, patch)).unflatten(1, (-1, patch)).transpose(2, 3).flatten(3)
+
+
+def from_patches(tokens: Tensor, patch: int) -> Tensor:
+    return tokens.unflatten(3, (patch, patch, -1)).transpose(2, 3).flatten(3, 4).flatten(1, 2)

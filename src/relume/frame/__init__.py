@@ -1,0 +1,1 @@
+"""Everything around the network: lanes, history, blending, optical flow and cuts."""

@@ -1,0 +1,1 @@
+"""Reading and writing pictures and video. Knows nothing of the network."""

@@ -1,0 +1,1 @@
+"""Layouts, geometry and the plan: the topology as plain data, with no array library."""

@@ -1,0 +1,1 @@
+"""Making data, training models and scoring them. Needs the `train` extra."""

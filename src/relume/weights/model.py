@@ -1,0 +1,56 @@
+"""A model: a layout and its parameters."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from relume.arrays import Array
+from relume.errors import RelumeError
+from relume.network.layout import Layout
+from relume.network.plan import FP8_MATRICES, Block, parameter_shapes
+from relume.weights import e4m3
+
+Precision = Literal["float", "fp8"]
+PRECISIONS: tuple[Precision, ...] = ("float", "fp8")
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A network and its weights, from `load_model`. Only `name` and `precision` are public."""
+
+    name: str
+    precision: Precision  # what it was trained for, and so its default
+    layout: Layout = field(repr=False)
+    tensors: Mapping[str, Array] = field(repr=False)  # float32, float16, or uint8 E4M3 codes
+    blend_scale: float = field(repr=False)  # caps the weight of the history
+    credits: str = field(default="", repr=False)
+
+    def __post_init__(self) -> None:
+        if self.precision not in PRECISIONS:
+            raise RelumeError(f"Its precision is {self.precision!r}, not one of {PRECISIONS}.")
+        if not 0 <= self.blend_scale < float("inf"):
+            raise RelumeError(f"Its blend scale is {self.blend_scale}, not a number from 0 up.")
+        shapes = parameter_shapes(self.layout)
+        if odd := sorted(shapes.keys() ^ self.tensors.keys()):
+            raise RelumeError(f"Tensor {odd[0]!r} is {'missing' if odd[0] in shapes else 'unknown'}.")
+        for key, tensor in self.tensors.items():
+            if tensor.shape != shapes[key]:
+                raise RelumeError(f"Tensor {key} has shape {tensor.shape}, not {shapes[key]}.")
+            if tensor.dtype not in (np.float32, np.float16, np.uint8):
+                raise RelumeError(f"Tensor {key} is {tensor.dtype}, not float32, float16 or E4M3.")
+            if e4m3.has_nan(tensor) if tensor.dtype == np.uint8 else not np.isfinite(tensor).all():
+                raise RelumeError(f"Tensor {key} holds NaN or infinity.")
+
+    def block_weights(self, block: Block, precision: Precision) -> dict[str, Array]:
+        """One block's parameters in float32, as `precision` uses them."""
+        weights = {}
+        for name in block.shapes():
+            tensor = self.tensors[block.key(name)]
+            if tensor.dtype == np.uint8:
+                tensor = e4m3.VALUES.take(tensor)
+            elif precision == "fp8" and name in FP8_MATRICES:
+                tensor = e4m3.nearest(tensor)
+            weights[name] = np.ascontiguousarray(tensor, np.float32)
+        return weights
