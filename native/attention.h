@@ -73,34 +73,38 @@ INLINE void store_scaled(Unit* to, int n, int t, Panel& panel, const float* fact
 template <bool kFp8>
 [[gnu::noinline]] void window_attention(Head head, const float* prior, float* weights, Unit* out) {
   alignas(64) float totals[kTile] = {};
-  product(head.q, kHeadRows, Keys{head.k}, kTile, From{prior}, [&](int n, int t, Panel& panel) INLINED {
-    weigh<window_exp>(panel, totals + t);
-    if constexpr (kFp8) {
-      ToFloat{weights}(n, t, panel);
-    } else {
-      store_operand<false>(weights + t, kTile, n, panel);
-    }
-  });
+  product(head.q, kHeadRows, Keys{head.k}, kTile, From{prior},
+          [&](int n, int t, Panel& panel) INLINED {
+            weigh<window_exp>(panel, totals + t);
+            if constexpr (kFp8) {
+              ToFloat{weights}(n, t, panel);
+            } else {
+              store_operand<false>(weights + t, kTile, n, panel);
+            }
+          });
   invert(totals);
   if constexpr (kFp8) {
     // fp8 rounds the probabilities, so it cannot leave the division until after the product.
     for (int n = 0; n < kTile; n += kPanel) {
       for (int t = 0; t < kTile; t += kWidth) {
         Panel panel;
-        UNROLL for (int j = 0; j < kPanel; ++j) panel[j] = From{weights}(n + j, t) * load(totals + t);
+        UNROLL for (int j = 0; j < kPanel; ++j) panel[j] =
+            From{weights}(n + j, t) * load(totals + t);
         store_operand<true, true>(weights + t, kTile, n, panel);
       }
     }
     product(weights, kTile / kPack, Values{head.v}, kHeadWidth, FromZero{}, ToOperand<true>{out});
   } else {
     product(weights, kTile / kPack, Values{head.v}, kHeadWidth, FromZero{},
-            [&](int n, int t, Panel& panel) INLINED { store_scaled<false>(out, n, t, panel, totals); });
+            [&](int n, int t, Panel& panel)
+                INLINED { store_scaled<false>(out, n, t, panel, totals); });
   }
 }
 
 // Streams over `tokens` keys, whose tiles lie `stride` apart from `first`. `work` is 96 rows.
 template <bool kFp8>
-void global_attention(const Unit* q, Unit* first, Index stride, int tokens, float* work, Unit* out) {
+void global_attention(const Unit* q, Unit* first, Index stride, int tokens, float* work,
+                      Unit* out) {
   alignas(64) float totals[kTile] = {};
   float* numerator = work;
   Unit* weights = work + kHeadWidth * kTile;

@@ -29,7 +29,8 @@ INLINE void read_quad(const Job& job, const Tile& tile, int q, Take take) {
       } else if (entry == Entry::merge) {
         UNROLL for (int j = 0; j < kPanel; ++j) {
           const F below = repeat_2x2(coarse + (n + j) / kPack * kQuad, corner(x, y), t);
-          panel[j] = panel[j] * block.skip_scale[n + j] + unpack(below, j % kPack) * block.up_scale[n + j];
+          panel[j] =
+              panel[j] * block.skip_scale[n + j] + unpack(below, j % kPack) * block.up_scale[n + j];
         }
       }
       take(n, t, panel);
@@ -64,9 +65,8 @@ void enter(const Job& job, const Tile& tile, const Scratch& scratch) {
         already_rounded(n, q * kQuad + t, panel);
       });
     } else {
-      read_quad(job, tile, q, [=](int n, int t, Panel& panel) INLINED {
-        to_ffn(n, q * kQuad + t, panel);
-      });
+      read_quad(job, tile, q,
+                [=](int n, int t, Panel& panel) INLINED { to_ffn(n, q * kQuad + t, panel); });
     }
   }
 }
@@ -84,7 +84,8 @@ void pool(const Job& job, const Tile& tile, const float* z, Unit* work) {
       UNROLL for (int j = 0; j < kPanel; ++j) {
         const float* p = z + (n + j) * kTile + 4 * t;
         const F first = add_pairs.template operator()<1>(load(p), load(p + kWidth));
-        const F second = add_pairs.template operator()<1>(load(p + 2 * kWidth), load(p + 3 * kWidth));
+        const F second =
+            add_pairs.template operator()<1>(load(p + 2 * kWidth), load(p + 3 * kWidth));
         panel[j] = add_pairs.template operator()<2>(first, second) * 0.25f;
       }
       store_operand<kFp8>(work + t, kQuad, n, panel);
@@ -104,7 +105,8 @@ void pool(const Job& job, const Tile& tile, const float* z, Unit* work) {
 inline void write_head(const Job& job, const Tile& tile, const float* z, float* work) {
   const Block& block = *job.block;
   const int patch = block.patch, pixels = patch * patch;
-  product<false>(z, block.width, Packed{block.head}, kHeadValues * pixels, FromZero{}, ToFloat{work});
+  product<false>(z, block.width, Packed{block.head}, kHeadValues * pixels, FromZero{},
+                 ToFloat{work});
   const Index field_width = Index(job.level.columns) * 4 * patch;
   for (int t = 0; t < kTile; ++t) {
     const int q = t / kQuad;

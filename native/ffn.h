@@ -33,11 +33,13 @@ void feed_forward(const Block& block, const Scratch& scratch) {
     const Index offset = Index(g) * branch / kPack * kTile;
     const Unit* w1 = block.w1 + Index(g) * input_rows * block.hidden;
     w2 = block.w2 + Index(g) * hidden_rows * (dense ? width : branch);
-    expand<kFp8>(split ? scratch.grouped + offset : scratch.x, input_rows, w1, block.hidden, scratch.work);
+    expand<kFp8>(split ? scratch.grouped + offset : scratch.x, input_rows, w1, block.hidden,
+                 scratch.work);
     if (!dense) {
       multiply<kFp8>(scratch.work, hidden_rows, w2, branch, scratch.mixed + offset);
     } else if (g + 1 < block.groups) {
-      product(scratch.work, hidden_rows, Packed{w2}, width, From{scratch.sum}, ToFloat{scratch.sum});
+      product(scratch.work, hidden_rows, Packed{w2}, width, From{scratch.sum},
+              ToFloat{scratch.sum});
     }
   }
   const bool wide = width == 32 && block.kind == Kind::window;

@@ -70,24 +70,28 @@ void global_queries(const Job& job, int index, Unit* memory) {
 
 template <bool kFp8>
 void linear(const Linear& job, int index, Unit* x) {
-  const int rows = job.inputs / kPack, output_rows = job.operand ? job.outputs / kPack : job.outputs;
+  const int rows = job.inputs / kPack,
+            output_rows = job.operand ? job.outputs / kPack : job.outputs;
   Unit* quads[4];
   for (int q = 0; q < 4; ++q) {
     const bool inside = 4 * index + q < job.quads;
-    const Index quad = inside ? 4 * index + q : 0;  // a spare quad repeats the first, and is dropped
+    const Index quad =
+        inside ? 4 * index + q : 0;  // a spare quad repeats the first, and is dropped
     quads[q] = inside ? job.output + quad * output_rows * kQuad : x + rows * kTile;
     for (int row = 0; row < rows; ++row) {
-      __builtin_memcpy(x + row * kTile + q * kQuad, job.input + (quad * rows + row) * kQuad, 4 * kQuad);
+      __builtin_memcpy(x + row * kTile + q * kQuad, job.input + (quad * rows + row) * kQuad,
+                       4 * kQuad);
     }
   }
-  product(x, rows, Packed{job.weights}, job.outputs, FromZero{}, [&](int n, int t, Panel& panel) INLINED {
-    Unit* to = quads[t / kQuad] + t % kQuad;
-    if (job.operand) {
-      store_operand<kFp8>(to, kQuad, n, panel);
-    } else {
-      UNROLL for (int j = 0; j < kPanel; ++j) store(to + (n + j) * kQuad, panel[j]);
-    }
-  });
+  product(x, rows, Packed{job.weights}, job.outputs, FromZero{},
+          [&](int n, int t, Panel& panel) INLINED {
+            Unit* to = quads[t / kQuad] + t % kQuad;
+            if (job.operand) {
+              store_operand<kFp8>(to, kQuad, n, panel);
+            } else {
+              UNROLL for (int j = 0; j < kPanel; ++j) store(to + (n + j) * kQuad, panel[j]);
+            }
+          });
 }
 
 template <bool kFp8>

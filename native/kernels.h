@@ -57,7 +57,7 @@ struct Grid {
 struct Job {
   const Block* block;
   Grid level;
-  Grid coarse;  // read by an up or merge entry, written by a pool or down exit
+  Grid coarse;         // read by an up or merge entry, written by a pool or down exit
   const float* lanes;  // the adapter reads these, or else `frame`
   const Frame* frame;
   float* head;

@@ -113,9 +113,11 @@ inline void window_lanes(const Job& job, const Tile& tile, float* lanes) {
   for (int q = 0; q < 4; ++q) {
     for (int pixel = 0; pixel < patch * patch; ++pixel) {
       float* rows = lanes + pixel * kLanes * kTile + q * kQuad;
-      const int x = tile.x[q] * 4 * patch + pixel % patch, y = tile.y[q] * 4 * patch + pixel / patch;
+      const int x = tile.x[q] * 4 * patch + pixel % patch,
+                y = tile.y[q] * 4 * patch + pixel / patch;
       if (!tile.inside[q]) {
-        for (int lane = 0; lane < kLanes; ++lane) __builtin_memset(rows + lane * kTile, 0, 4 * kQuad);
+        for (int lane = 0; lane < kLanes; ++lane)
+          __builtin_memset(rows + lane * kTile, 0, 4 * kQuad);
       } else if (job.frame) {
         make_lanes(*job.frame, x, y, patch, rows);
       } else {

@@ -36,7 +36,8 @@ void pack_matrices(const Input& from, const Output& to, int pack) {
           const float* p = values + row * pack * outputs + n;
           uint32_t panel[kPanel];
           for (int j = 0; j < kPanel; ++j) {
-            panel[j] = pack == 2 ? bf16(p[j]) | bf16(p[j + outputs]) << 16 : std::bit_cast<uint32_t>(p[j]);
+            panel[j] =
+                pack == 2 ? bf16(p[j]) | bf16(p[j + outputs]) << 16 : std::bit_cast<uint32_t>(p[j]);
           }
           std::memcpy(units + n * rows + row * kPanel, panel, sizeof panel);
         }
@@ -103,7 +104,11 @@ struct BoundFrame {
              shaped(history, {height, width, 3}, "history"),
              shaped(confidence, {height, width}, "confidence"),
              shaped(mask, {height, width, 3}, "mask"),
-             width, height, tone, structure, counter};
+             width,
+             height,
+             tone,
+             structure,
+             counter};
   }
 };
 
@@ -169,7 +174,8 @@ class Runner {
     }
   }
 
-  void linear(Pool& pool, const Input& weights, const Output& from, const Output& to, bool operand) {
+  void linear(Pool& pool, const Input& weights, const Output& from, const Output& to,
+              bool operand) {
     require(weights.ndim() == 4 && weights.size() > 0, "matrix");
     const int outputs = int(weights.shape(1)) * kPanel, rows = int(weights.shape(2));
     const Grid input = grid_of(from, rows, "input");
@@ -177,13 +183,17 @@ class Runner {
     const Linear job{input.data,
                      shaped(weights, {1, outputs / kPanel, rows, kPanel}, "matrix"),
                      shaped(to, {input.rows, input.columns, output_rows, kQuad}, "output"),
-                     input.rows * input.columns, rows * pack_, outputs, operand};
+                     input.rows * input.columns,
+                     rows * pack_,
+                     outputs,
+                     operand};
     each_tile(pool, kernels_.linear, job, (job.quads + 3) / 4, std::max(job.inputs, outputs));
   }
 
  private:
   template <class Work>
-  void each_tile(Pool& pool, void (*pass)(const Work&, int, Unit*), const Work& work, int tiles, int width) {
+  void each_tile(Pool& pool, void (*pass)(const Work&, int, Unit*), const Work& work, int tiles,
+                 int width) {
     const Index units = (kFixedScratchRows + kScratchRowsPerChannel * width) * kTile;
     Unit* scratch = scratch_.reserve(units * pool.threads());
     pool.run(tiles, [&](int tile, int thread) { pass(work, tile, scratch + thread * units); });
@@ -198,25 +208,47 @@ class Runner {
 
 void bind_network(nb::module_& m) {
   const auto unlocked = nb::call_guard<nb::gil_scoped_release>();
-  nb::enum_<Kind>(m, "Kind").value("window", Kind::window).value("global", Kind::global).value("bridge", Kind::bridge);
-  nb::enum_<Ffn>(m, "Ffn").value("dense", Ffn::dense).value("expert", Ffn::expert).value("split", Ffn::split);
-  nb::enum_<Entry>(m, "Entry").value("none", Entry::none).value("adapter", Entry::adapter).value("up", Entry::up).value("merge", Entry::merge);
-  nb::enum_<Exit>(m, "Exit").value("none", Exit::none).value("pool", Exit::pool).value("down", Exit::down).value("head", Exit::head);
+  nb::enum_<Kind>(m, "Kind")
+      .value("window", Kind::window)
+      .value("global", Kind::global)
+      .value("bridge", Kind::bridge);
+  nb::enum_<Ffn>(m, "Ffn")
+      .value("dense", Ffn::dense)
+      .value("expert", Ffn::expert)
+      .value("split", Ffn::split);
+  nb::enum_<Entry>(m, "Entry")
+      .value("none", Entry::none)
+      .value("adapter", Entry::adapter)
+      .value("up", Entry::up)
+      .value("merge", Entry::merge);
+  nb::enum_<Exit>(m, "Exit")
+      .value("none", Exit::none)
+      .value("pool", Exit::pool)
+      .value("down", Exit::down)
+      .value("head", Exit::head);
 
-  nb::class_<InstructionSet>(m, "InstructionSet").def_ro("name", &InstructionSet::name).def_ro("pack", &InstructionSet::pack);
+  nb::class_<InstructionSet>(m, "InstructionSet")
+      .def_ro("name", &InstructionSet::name)
+      .def_ro("pack", &InstructionSet::pack);
   m.def("usable_instruction_sets", usable_instruction_sets, nb::rv_policy::copy);
   m.attr("PANEL") = kPanel;
   m.def("pack_matrices", pack_matrices, "source"_a, "packed"_a.noconvert(), "pack"_a, unlocked);
 
-  nb::class_<BoundBlock>(m, "Block").def(nb::init<Kind, Ffn, Entry, Exit, int, int, int, int, int, std::map<std::string, Input>>());
+  nb::class_<BoundBlock>(m, "Block")
+      .def(nb::init<Kind, Ffn, Entry, Exit, int, int, int, int, int,
+                    std::map<std::string, Input>>());
   using Optional = const std::optional<Input>&;
-  nb::class_<BoundFrame>(m, "Frame").def(nb::init<const Input&, Optional, Optional, Optional, float, float, uint32_t>(),
-      "colour"_a, "history"_a.none(), "confidence"_a.none(), "mask"_a.none(), "tone"_a, "structure"_a, "counter"_a);
+  nb::class_<BoundFrame>(m, "Frame")
+      .def(nb::init<const Input&, Optional, Optional, Optional, float, float, uint32_t>(),
+           "colour"_a, "history"_a.none(), "confidence"_a.none(), "mask"_a.none(), "tone"_a,
+           "structure"_a, "counter"_a);
   nb::class_<Runner>(m, "Runner")
       .def(nb::init<const InstructionSet&, bool>())
-      .def("block", &Runner::block, "pool"_a, "block"_a, "level"_a.noconvert(), "coarse"_a.noconvert().none(),
-           "lanes"_a.none(), "frame"_a.none(), "head"_a.noconvert().none(), unlocked)
-      .def("linear", &Runner::linear, "pool"_a, "weights"_a, "source"_a.noconvert(), "result"_a.noconvert(), "operand"_a, unlocked);
+      .def("block", &Runner::block, "pool"_a, "block"_a, "level"_a.noconvert(),
+           "coarse"_a.noconvert().none(), "lanes"_a.none(), "frame"_a.none(),
+           "head"_a.noconvert().none(), unlocked)
+      .def("linear", &Runner::linear, "pool"_a, "weights"_a, "source"_a.noconvert(),
+           "result"_a.noconvert(), "operand"_a, unlocked);
 }
 
 }  // namespace relume

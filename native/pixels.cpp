@@ -46,7 +46,8 @@ void to_colour(Pool& pool, const Array<const T>& frame, const Output& colour) {
   const T* from = frame.data();
   float* to = picture.alike(colour, 3, "colour");
   picture.each_pixel(pool, [=](Index, Index, Index i) {
-    for (int c = 0; c < 3; ++c) to[3 * i + c] = saturate(from[picture.channels * i + c] / kWhite<T>);
+    for (int c = 0; c < 3; ++c)
+      to[3 * i + c] = saturate(from[picture.channels * i + c] / kWhite<T>);
   });
 }
 
@@ -56,7 +57,7 @@ struct Taps {
   Index at[4];
 
   Taps(Index pixel, float motion, Index length) {
-    const float step = std::min(std::max(-float(length) - 2, motion), float(length) + 2);
+    const float step = std::min(std::max(-0x1p24f, motion), 0x1p24f);  // so that it fits an Index
     const Index whole = Index(step) - (step < float(Index(step)));
     const float f = step - float(whole);
     weight[0] = f * (-0.5f + f * (1 - 0.5f * f));
@@ -102,7 +103,8 @@ void blend_history(Pool& pool, const Input& colour, const Input& head,
   float* to = picture.alike(neural, 3, "neural");
   picture.each_pixel(pool, [=](Index x, Index y, Index i) {
     const float* h = values + (y * field.width + x) * kHeadValues;
-    const float weight = before ? saturate(blend_scale / (1 + std::exp(-h[3]))) * (trust ? trust[i] : 1) : 0;
+    const float weight =
+        before ? saturate(blend_scale / (1 + std::exp(-h[3]))) * (trust ? trust[i] : 1) : 0;
     for (int c = 0; c < 3; ++c) {
       const float fresh = saturate(now[3 * i + c] + h[c] / 4);
       to[3 * i + c] = before ? fresh + weight * (before[3 * i + c] - fresh) : fresh;
@@ -123,8 +125,10 @@ void apply_edit(Pool& pool, const Array<const T>& frame, const Input& colour, co
     const float weight = shares ? intensity * shares[3 * i] : intensity;
     const Index first = picture.channels * i;
     for (int c = 0; c < 3; ++c) {
-      const float old = seen[3 * i + c], edited = saturate(old + weight * (wanted[3 * i + c] - old));
-      to[first + c] = std::is_integral_v<T> ? T(edited * kWhite<T> + 0.5f) : T(from[first + c] + (edited - old));
+      const float old = seen[3 * i + c],
+                  edited = saturate(old + weight * (wanted[3 * i + c] - old));
+      to[first + c] = std::is_integral_v<T> ? T(edited * kWhite<T> + 0.5f)
+                                            : T(from[first + c] + (edited - old));
     }
     if (picture.channels > 3) to[first + 3] = from[first + 3];
   });
@@ -133,7 +137,8 @@ void apply_edit(Pool& pool, const Array<const T>& frame, const Input& colour, co
 template <class T>
 void bind_for(nb::module_& m) {
   const auto unlocked = nb::call_guard<nb::gil_scoped_release>();
-  m.def("to_colour", to_colour<T>, "pool"_a, "frame"_a.noconvert(), "colour"_a.noconvert(), unlocked);
+  m.def("to_colour", to_colour<T>, "pool"_a, "frame"_a.noconvert(), "colour"_a.noconvert(),
+        unlocked);
   m.def("apply_edit", apply_edit<T>, "pool"_a, "frame"_a.noconvert(), "colour"_a, "neural"_a,
         "mask"_a.none(), "intensity"_a, "result"_a.noconvert(), unlocked);
 }
@@ -145,7 +150,8 @@ void bind_pixels(nb::module_& m) {
   bind_for<uint8_t>(m);
   bind_for<uint16_t>(m);
   bind_for<float>(m);
-  m.def("reproject", reproject, "pool"_a, "history"_a, "motion"_a, "result"_a.noconvert(), unlocked);
+  m.def("reproject", reproject, "pool"_a, "history"_a, "motion"_a, "result"_a.noconvert(),
+        unlocked);
   m.def("blend_history", blend_history, "pool"_a, "colour"_a, "head"_a, "history"_a.none(),
         "confidence"_a.none(), "blend_scale"_a, "neural"_a.noconvert(), unlocked);
 }

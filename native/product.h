@@ -71,12 +71,14 @@ template <bool kFp8, bool kBounded = false>
 INLINE void store_operand(Unit* to, int stride, int n, Panel& panel) {
   UNROLL for (F& v : panel) v = r8<kFp8, kBounded>(v);
   to += Index(unsigned(n) / kPack) * stride;
-  UNROLL for (int j = 0; j < kPanel; j += kPack) store(to + j / kPack * stride, pack<kFp8>(panel + j));
+  UNROLL for (int j = 0; j < kPanel; j += kPack)
+      store(to + j / kPack * stride, pack<kFp8>(panel + j));
 }
 
 INLINE void load_operand(const Unit* from, int stride, int n, Panel& panel) {
   from += Index(unsigned(n) / kPack) * stride;
-  UNROLL for (int j = 0; j < kPanel; ++j) panel[j] = unpack(load(from + j / kPack * stride), j % kPack);
+  UNROLL for (int j = 0; j < kPanel; ++j) panel[j] =
+      unpack(load(from + j / kPack * stride), j % kPack);
 }
 
 template <bool kFp8>
@@ -107,7 +109,8 @@ struct ToResidual {
     if (kFp8 && !wide) start_sum(n, t, panel);
   }
   INLINE void start_sum(int n, int t, const Panel& panel) const {
-    UNROLL for (int j = 0; j < kPanel; ++j) store(sum + (n + j) * kTile + t, panel[j] * scale[n + j]);
+    UNROLL for (int j = 0; j < kPanel; ++j)
+        store(sum + (n + j) * kTile + t, panel[j] * scale[n + j]);
   }
 };
 

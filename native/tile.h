@@ -41,8 +41,8 @@ INLINE Unit* quad_at(const Grid& grid, int x, int y, int rows) {
 INLINE int corner(int x, int y) { return y % 2 * 8 + x % 2 * 2; }
 
 struct Scratch {
-  float* sum;  // [C] FP32: the residual stream
-  Unit* x;     // [C] operands: the input of the FFN, then of attention
+  float* sum;     // [C] FP32: the residual stream
+  Unit* x;        // [C] operands: the input of the FFN, then of attention
   Unit* mixed;    // [C] operands: the outputs of the FFN's branches, then of the heads
   Unit* grouped;  // [C] operands: a split FFN's first product
   Unit* work;     // kFixedScratchRows, reused by every step so that it stays in the nearest cache

@@ -46,7 +46,9 @@ def _both_flows(previous: Array, current: Array) -> tuple[Array, Array]:
     return flow(now, before), flow(before, now)
 
 
-def confidence_of(previous: Array, current: Array, back: Array, forth: Array) -> tuple[Array, Array]:
+def confidence_of(
+    previous: Array, current: Array, back: Array, forth: Array
+) -> tuple[Array, Array]:
     """How far to trust the flow `back`, and the previous frame moved along it."""
     height, width = current.shape[:2]
     x = back[..., 0] + np.arange(width, dtype=np.float32)
@@ -78,4 +80,6 @@ def estimate(previous: Array, current: Array) -> Motion | None:
 
 def supplied(previous: Array, current: Array, vectors: Array) -> Motion | None:
     """True motion is trusted in full, unless there is a cut."""
-    return None if _mean_difference(_luma(previous), _luma(current)) > 0.3 else Motion(vectors, None)
+    return (
+        None if _mean_difference(_luma(previous), _luma(current)) > 0.3 else Motion(vectors, None)
+    )

@@ -31,7 +31,9 @@ class NativePixels(Pixels):
         _kernels.blend_history(self.engine.pool, inputs.colour, head, *past, blend_scale, neural)
         return neural
 
-    def apply_edit(self, frame: Array, inputs: FrameInputs, neural: Array, intensity: float) -> Array:
+    def apply_edit(
+        self, frame: Array, inputs: FrameInputs, neural: Array, intensity: float
+    ) -> Array:
         result, pool = np.empty_like(frame), self.engine.pool
         _kernels.apply_edit(pool, frame, inputs.colour, neural, inputs.mask, intensity, result)
         return result

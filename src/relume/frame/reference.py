@@ -28,7 +28,9 @@ def _bilinear(picture: Array, x: Array, y: Array) -> Array:
     left, top = x.astype(int), y.astype(int)
     right, bottom = np.minimum(left + 1, width - 1), np.minimum(top + 1, height - 1)
     across, down = (x - left)[..., None], (y - top)[..., None]
-    upper, lower = (picture[r, left] * (1 - across) + picture[r, right] * across for r in (top, bottom))
+    upper, lower = (
+        picture[r, left] * (1 - across) + picture[r, right] * across for r in (top, bottom)
+    )
     return upper * (1 - down) + lower * down
 
 
@@ -49,8 +51,16 @@ class Pixels:
         y, x = np.indices((height, width))
         left, middle_x, right = _taps(x + motion[..., 0], width)
         top, middle_y, bottom = _taps(y + motion[..., 1], height)
-        taps = [(middle_x, top), (left, middle_y), (middle_x, middle_y), (middle_x, bottom), (right, middle_y)]
-        total = np.sum([wx * wy * _bilinear(history, tx, ty) for (tx, wx), (ty, wy) in taps], axis=0)
+        taps = [
+            (middle_x, top),
+            (left, middle_y),
+            (middle_x, middle_y),
+            (middle_x, bottom),
+            (right, middle_y),
+        ]
+        total = np.sum(
+            [wx * wy * _bilinear(history, tx, ty) for (tx, wx), (ty, wy) in taps], axis=0
+        )
         return (total / sum(wx * wy for (_, wx), (_, wy) in taps)).astype(np.float32)
 
     def head(self, inputs: FrameInputs) -> Array:
@@ -67,7 +77,9 @@ class Pixels:
             weight *= inputs.confidence[..., None]
         return fresh + weight * (inputs.history - fresh)
 
-    def apply_edit(self, frame: Array, inputs: FrameInputs, neural: Array, intensity: float) -> Array:
+    def apply_edit(
+        self, frame: Array, inputs: FrameInputs, neural: Array, intensity: float
+    ) -> Array:
         """`frame` with the edit added, so that alpha and values outside 0..1 survive."""
         weight = intensity if inputs.mask is None else intensity * inputs.mask[..., :1]
         edited = np.clip(inputs.colour + weight * (neural - inputs.colour), 0, 1)

@@ -43,7 +43,9 @@ class Renderer:
         seed: int = 0,
     ) -> None:
         if not isinstance(seed, int) or not 0 <= seed < _COUNTER_RANGE:
-            raise RelumeError(f"seed is {seed!r}. Give a whole number from 0 to {_COUNTER_RANGE - 1}.")
+            raise RelumeError(
+                f"seed is {seed!r}. Give a whole number from 0 to {_COUNTER_RANGE - 1}."
+            )
         model = as_model(model)
         self.engine = engine = create_engine(
             model, backend=backend, device=device, precision=precision, threads=threads

@@ -16,7 +16,11 @@ from relume.frame.controls import Controls
 from relume.frame.renderer import Renderer
 from relume.media import codecs, images
 
-_MOTIONS: dict[str, Literal["estimate"] | None] = {"auto": "estimate", "estimate": "estimate", "none": None}
+_MOTIONS: dict[str, Literal["estimate"] | None] = {
+    "auto": "estimate",
+    "estimate": "estimate",
+    "none": None,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,9 +85,17 @@ def render_file(
     target = _output_path(source, output, is_image)
     check_output(target, overwrite=overwrite)
     if os.path.exists(target) and target.samefile(source):  # noqa: PTH110
-        raise RelumeError(f"The output {target} is the input, which would be lost. Choose another name.")
+        raise RelumeError(
+            f"The output {target} is the input, which would be lost. Choose another name."
+        )
     prepare = functools.partial(
-        Renderer, model, device=device, backend=backend, precision=precision, threads=threads, seed=seed
+        Renderer,
+        model,
+        device=device,
+        backend=backend,
+        precision=precision,
+        threads=threads,
+        seed=seed,
     )
     if is_image:
         if target.suffix.lower() not in images.FORMATS:
@@ -105,7 +117,9 @@ def render_file(
             encoding, renderer = codecs.choose(target, codec), prepare()
             render = functools.partial(renderer.render, controls=controls, motion=_MOTIONS[motion])
             with atomic_write(target, overwrite=overwrite) as partial:
-                frames = render_video(reader, partial, encoding, render, progress or (lambda *_: None))
+                frames = render_video(
+                    reader, partial, encoding, render, progress or (lambda *_: None)
+                )
     engine = renderer.engine
     return Result(
         output=target,

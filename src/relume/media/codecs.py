@@ -45,7 +45,7 @@ def choose(output: Path, codec: str | None) -> tuple[Container, Codec]:
         )
     if codec is not None and codec not in container.codecs:
         raise RelumeError(
-            f"Relume writes {output.suffix} files with {', '.join(container.codecs)}, not {codec!r}. "
+            f"Relume writes {output.suffix} with {', '.join(container.codecs)}, not {codec!r}. "
             f"Choose one of those, or write .mkv for any of {', '.join(CODECS)}."
         )
     return container, CODECS[codec or container.codecs[0]]

@@ -57,7 +57,9 @@ def _decode(path: Path, data: bytes) -> Picture:
     image: Image.Image = opener(io.BytesIO(data))
     check_size(str(path), *image.size)
     if getattr(image, "n_frames", 1) > 1:
-        raise RelumeError(f"{path} is an animated PNG, which is not supported. Convert it to video.")
+        raise RelumeError(
+            f"{path} is an animated PNG, which is not supported. Convert it to video."
+        )
     opener(io.BytesIO(data)).verify()
     chunks = png.metadata(data) if is_png else None
     if dict(chunks or []).get(b"cICP", b"")[9:10] in _HDR_TRANSFERS:
@@ -120,7 +122,9 @@ def _encode_jpeg(pixels: Array, like: Picture) -> bytes:
     try:
         _to_image(pixels).save(buffer, "JPEG", quality=95, subsampling=0, **like.info)
     except (ValueError, OSError) as error:
-        raise RelumeError(f"JPEG cannot hold this picture's metadata ({error}). Write a .png.") from error
+        raise RelumeError(
+            f"JPEG cannot hold this picture's metadata ({error}). Write a .png."
+        ) from error
     return buffer.getvalue()
 
 

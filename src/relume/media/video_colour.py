@@ -32,7 +32,7 @@ class Colour:
 
     def __init__(self, first: av.VideoFrame, encoder: av.Codec) -> None:
         if first.color_trc in _HDR_TRANSFERS:
-            raise RelumeError("The video is HDR (PQ or HLG), which is not supported. Tone-map it to SDR first.")
+            raise RelumeError("The video is HDR, which is not supported. Tone-map it to SDR first.")
         self.width, self.height = first.width, first.height
         self.transfer, self.primaries = first.color_trc, first.color_primaries
         self._depth = max(component.bits for component in first.format.components)
@@ -53,14 +53,16 @@ class Colour:
             _log.warning("The video is interlaced, and its fields will mix. Deinterlace it first.")
         data = first.side_data.get("DISPLAYMATRIX")
         self.display = None if data is None else np.frombuffer(bytes(data), np.int32).tolist()
-        self._turn = Orientation.from_display_matrix(self.display) if self.display else Orientation()
+        self._turn = (
+            Orientation.from_display_matrix(self.display) if self.display else Orientation()
+        )
         self._unpacker, self._packer = VideoReformatter(), VideoReformatter()
 
     def _output_format(self, source: av.VideoFormat, encoder: av.Codec) -> str:
         offered = {layout.name for layout in encoder.video_formats or ()}
         if _is_rgb(source) and encoder.name == "ffv1":
             return "bgr0" if self._depth <= 8 else "gbrp16le"
-        # Few players open H.264 in 4:4:4, so it is used only if the source or its size calls for it.
+        # Few players open 4:4:4, so it is used only if the source or its size calls for it.
         full_x, full_y = source.chroma_width(2) == 2, source.chroma_height(2) == 2
         chroma = "444" if full_x else "422" if full_y else "420"
         if _is_rgb(source) or len(source.components) < 3:
@@ -68,13 +70,14 @@ class Colour:
         if (self.width % 2 or self.height % 2) and encoder.name in ("libx264", "libx265"):
             _log.warning("An odd size needs 4:4:4 colour, which some players cannot open.")
             chroma = "444"
-        if self._depth <= 8:
-            return f"yuv{chroma}p"
-        depths = [bits for bits in (10, 12, 16) if f"yuv{chroma}p{bits}le" in offered]
+        names = {8: f"yuv{chroma}p"} | {bits: f"yuv{chroma}p{bits}le" for bits in (10, 12, 16)}
+        depths = [bits for bits, name in names.items() if name in offered]
         depth = next((bits for bits in depths if bits >= self._depth), depths[-1])
         if depth < self._depth:
-            _log.warning("This codec holds %d bits, not %d. ffv1 keeps them all.", depth, self._depth)
-        return f"yuv{chroma}p{depth}le"
+            _log.warning(
+                "This codec holds %d bits, not %d. ffv1 keeps them all.", depth, self._depth
+            )
+        return names[depth]
 
     def to_rgb(self, frame: av.VideoFrame) -> Array:
         if (frame.width, frame.height) != (self.width, self.height):
@@ -88,7 +91,9 @@ class Colour:
         return self._turn.upright(rgb.to_ndarray())
 
     def from_rgb(self, pixels: Array) -> av.VideoFrame:
-        frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(self._turn.stored(pixels)), self._rgb)
+        frame = av.VideoFrame.from_ndarray(
+            np.ascontiguousarray(self._turn.stored(pixels)), self._rgb
+        )
         frame.colorspace = self.matrix  # the result inherits this, and is converted to match
         frame = self._packer.reformat(
             frame, format=self.pixel_format, dst_color_range=self.range, interpolation=_CAREFUL

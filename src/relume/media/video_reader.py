@@ -69,7 +69,10 @@ class VideoReader:
             again.close()
 
     def __iter__(self) -> Iterator["av.VideoFrame | av.Packet[Any]"]:
-        """The video's frames in showing order, and between them the other streams' packets."""
+        """The video's frames in showing order, and between them the other streams' packets.
+
+        An empty packet ends each of those streams.
+        """
         frames, packets, end = 0, 0, 0.0
         try:
             for packet in self.container.demux():
@@ -78,8 +81,7 @@ class VideoReader:
                 if packet.pts is not None and packet.time_base:
                     end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
                 if packet.stream.index != self.stream.index:
-                    if packet.size:
-                        yield packet
+                    yield packet
                     continue
                 packets += packet.size > 0
                 for frame in self.stream.decode(packet):

@@ -2,6 +2,7 @@
 
 import io
 import logging
+from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -37,16 +38,36 @@ def _copy_tags(source: Stream, copy: Stream) -> None:
     copy.disposition = source.disposition
 
 
+@dataclass
+class _Sound:
+    """A sound track that has to be encoded again."""
+
+    stream: av.AudioStream
+    end: Fraction = Fraction(0)  # seconds
+
+    def convert(self, packet: "av.Packet[Any]") -> "list[av.Packet[Any]]":
+        packets = []
+        for frame in packet.decode():
+            assert isinstance(frame, av.AudioFrame)
+            if frame.pts is not None and frame.time_base:  # what a decoder held back has no time
+                self.end = frame.pts * frame.time_base
+            frame.time_base = Fraction(1, frame.rate)
+            frame.pts = round(self.end * frame.rate)
+            self.end += Fraction(frame.samples, frame.rate)
+            packets += self.stream.encode(frame)
+        return packets
+
+
 class VideoWriter:
     """Settles on creation what it cannot keep, and says so."""
 
     def __init__(self, path: Path, source: VideoReader, container: Container, codec: Codec) -> None:
         self.colour = Colour(source.first_frame(), av.Codec(codec.encoder, "w"))
         # The muxer would otherwise shift all streams to make the earliest timestamp zero.
-        options = {"avoid_negative_ts": "disabled"} if container.format in ("mp4", "mov") else {}
+        options = {"avoid_negative_ts": "disabled"}
         self._file = av.open(file_url(path), "w", container.format, container_options=options)
         self._copies: dict[int, Stream] = {}
-        self._sounds: dict[int, av.AudioStream] = {}
+        self._sounds: dict[int, _Sound] = {}
         self._durations: dict[int, int] = {}  # by timestamp, while the encoder holds the frame
         self._last: tuple[int, int] | None = None
         self._video = self._add_video(source.stream, codec)
@@ -79,15 +100,19 @@ class VideoWriter:
         name = f"{stream.type} stream {stream.index}"
         added: Stream
         if stream.type != "video" and _can_copy(stream, container):
-            added = self._copies[stream.index] = self._file.add_stream_from_template(stream, opaque=True)
+            added = self._copies[stream.index] = self._file.add_stream_from_template(
+                stream, opaque=True
+            )
         elif isinstance(stream, av.AudioStream) and stream.codec_context is not None:
-            _log.warning("The output cannot hold %s as it is; it becomes %s.", name, container.sound)
+            _log.warning(
+                "The output cannot hold %s as it is; it becomes %s.", name, container.sound
+            )
             rate = stream.rate if container.sound == "flac" else 48000
             channels = stream.layout.nb_channels
             added = self._file.add_stream(container.sound, rate, layout=f"{channels}c")
             assert isinstance(added, av.AudioStream)
             added.bit_rate = 96_000 * channels
-            self._sounds[stream.index] = added
+            self._sounds[stream.index] = _Sound(added)
         else:
             _log.warning("The output cannot hold %s, so it is left out.", name)
             return
@@ -113,17 +138,16 @@ class VideoWriter:
 
     def write_packet(self, packet: "av.Packet[Any]") -> None:
         index = packet.stream.index
-        if index in self._copies:
+        if index in self._copies and packet.size:
             packet.stream = self._copies[index]
             self._file.mux(packet)
         elif index in self._sounds:
-            for sound in packet.decode():
-                self._file.mux(self._sounds[index].encode(sound))
+            self._file.mux(self._sounds[index].convert(packet))
 
     def finish(self) -> None:
         self._encode(None)
         for sound in self._sounds.values():
-            self._file.mux(sound.encode(None))
+            self._file.mux(sound.stream.encode(None))
         self._file.close()
 
     def close(self) -> None:

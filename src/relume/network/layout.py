@@ -49,8 +49,10 @@ class Layout:
     def __post_init__(self) -> None:
         _require(1 <= len(self.levels) <= _MAX_LEVELS, f"there must be 1 to {_MAX_LEVELS} levels")
         _require(_within(self.patch, 1, 2), f"patch must be 1 or 2, not {self.patch!r}")
+        _require(type(self.plain_stem) is bool, "plain_stem must be true or false")
         _require(
-            not self.plain_stem or (len(self.levels) > 1 and len({v.width for v in self.levels[:2]}) == 1),
+            not self.plain_stem
+            or (len(self.levels) > 1 and len({v.width for v in self.levels[:2]}) == 1),
             "a plain stem needs two finest levels of equal width",
         )
         _require(

@@ -96,7 +96,12 @@ def blocks_of(layout: Layout) -> tuple[Block, ...]:
     for level, stage in enumerate(layout.levels):
         down: Exit = "pool" if level == 0 and layout.plain_stem else "down"
         for i in range(stage.depth):
-            add("window", level, "none" if blocks else "adapter", down if i == stage.depth - 1 else "none")
+            add(
+                "window",
+                level,
+                "none" if blocks else "adapter",
+                down if i == stage.depth - 1 else "none",
+            )
     for _ in range(layout.core.depth):
         add("global", bottom, "none", "none")
     add("bridge", bottom - 1, "up", "none")
@@ -135,7 +140,7 @@ class Plan:
 def make_plan(layout: Layout, field: Size) -> Plan:
     if min(field) <= 0 or field.width % layout.quad or field.height % layout.quad:
         raise RelumeError(
-            f"The field is {field}, but this model needs sides that are multiples of {layout.quad}. "
+            f"The field is {field}, but its sides must be multiples of {layout.quad}. "
             "Pad the lanes, or use relume.Renderer, which does."
         )
     return Plan(field, level_grids(layout, field), blocks_of(layout))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from relume.engines.torch.engine import cpu_has_bf16
 from relume.engines.torch.network import Network
 from relume.errors import RelumeError
 from relume.network.plan import FP8_MATRICES
@@ -15,6 +16,7 @@ from relume.training import checkpoint, losses, parameters
 from relume.training.pairs import PairSet
 from relume.training.recipe import Recipe
 from relume.training.samples import EPISODE, Sampler
+from relume.training.team import Team
 from relume.weights.model import Model
 
 
@@ -26,7 +28,7 @@ def make_optimisers(network: Network) -> list[Optimizer]:
         plain = name.rpartition(".")[2] in FP8_MATRICES and parameter.ndim == 2
         (matrices if plain else others).append(parameter)
     return [
-        torch.optim.Muon(matrices, weight_decay=0.03, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.Muon(matrices, weight_decay=0.05, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW(others, betas=(0.9, 0.99), weight_decay=0.0, fused=True),
     ]
 
@@ -35,6 +37,7 @@ def train(
     pairs: PairSet,
     recipe: Recipe,
     *,
+    team: Team,
     name: str,
     state: Path,
     resume: bool,
@@ -42,15 +45,20 @@ def train(
     progress: Callable[[int, float], None],
 ) -> Model:
     """Train from scratch, saving to `state` on the way. `progress` gets the steps done and loss."""
-    sampler = Sampler(pairs, recipe)
+    sampler = Sampler(pairs, recipe, team)
     torch.manual_seed(recipe.seed)
     network = parameters.fresh_network(recipe.layout)
     optimisers = make_optimisers(network)
     first = checkpoint.restore(state, recipe, network, optimisers) if resume else 0
-    bf16 = bool(torch.cpu.get_capabilities().get("avx512_bf16"))  # emulated BF16 is slower than FP32
+    bf16 = cpu_has_bf16()
 
     def objective(
-        lanes: Tensor, colour: Tensor, history: Tensor, trust: Tensor, steady: Tensor, target: Tensor
+        lanes: Tensor,
+        colour: Tensor,
+        history: Tensor,
+        trust: Tensor,
+        steady: Tensor,
+        target: Tensor,
     ) -> tuple[Tensor, Tensor]:
         with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
             head = network(lanes)
@@ -63,12 +71,13 @@ def train(
         sampler.remember(output.numpy())
         network.zero_grad()
         torch.autograd.backward(loss)
+        team.average_gradients(network)
         if not math.isfinite(torch.nn.utils.clip_grad_norm_(network.parameters(), 0.5)):
             raise RelumeError(f"Training diverged at step {step}. Try again with another --seed.")
         for optimiser in optimisers:
             optimiser.param_groups[0]["lr"] = recipe.learning_rate * recipe.rate(step)
             optimiser.step()
-        if (step + 1) % EPISODE == 0:
+        if (step + 1) % EPISODE == 0 and team.leads:
             checkpoint.save(state, recipe, step + 1, network, optimisers)
         progress(step + 1, loss.item())
     credits = "\n".join(

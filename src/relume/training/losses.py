@@ -20,7 +20,7 @@ def loss(output: Tensor, target: Tensor, history: Tensor, steady: Tensor) -> Ten
     error = (output - target).permute(0, 3, 1, 2)
     # A wide knee makes the model draw the mean of uncertain shadows; the median is often none.
     total = 1.5 * _charbonnier(error, 0.04)
-    for scale, weight in ((1, 0.6), (4, 0.3)):
+    for scale, weight in ((1, 1.0), (4, 0.4)):
         band = F.avg_pool2d(error, scale)
         total = total + weight * sum(_charbonnier(torch.diff(band, dim=d), 0.004) for d in (2, 3))
     return total + 0.25 * _charbonnier((output - history) * steady, 0.004)

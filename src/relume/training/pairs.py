@@ -32,7 +32,7 @@ class PairSet:
                 return cls(folder, dict(manifest["settings"]), list(manifest["sources"]))
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise RelumeError(
-                f"{folder} has no readable pairs.json ({error}). Make a pair set with `relume pairs`."
+                f"{folder} has no readable pairs.json ({error}). Make one with `relume pairs`."
             ) from error
         raise RelumeError(
             f"{folder} holds {kind!r} version {version!r}, but this Relume reads {FORMAT!r} "

@@ -15,7 +15,7 @@ _NEIGHBOURS = ((0, 0), (0, 1), (1, 0), (-1, 0), (0, -1))
 
 
 class _OffsetPrior(nn.Module):
-    """Expands a 15x15 table of offsets to the 64x64 prior, so that windows have no favoured spot."""
+    """Expands a 15x15 table of offsets to the 64x64 prior, so that no spot is favoured."""
 
     index: Tensor
 
@@ -30,35 +30,53 @@ class _OffsetPrior(nn.Module):
         return _PRIOR_GAIN * table[:, self.index]
 
 
-class _ConditionedAdapter(nn.Module):
-    """Learns the adapter in a basis where every input has a useful size.
+class _InBasis(nn.Module):
+    """Learns a matrix as left @ weight @ right."""
+
+    left: Tensor
+    right: Tensor
+
+    def __init__(self, left: Tensor, right: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("left", left, persistent=False)
+        self.register_buffer("right", right, persistent=False)
+
+    def forward(self, weight: Tensor) -> Tensor:
+        with torch.autocast(weight.device.type, enabled=False):
+            return self.left @ weight @ self.right
+
+
+def _hadamard(patch: int) -> Tensor:
+    """A patch's mean, then its differences. Learned per pixel, the mean would drown them."""
+    step = torch.tensor([[1.0, 1], [1, -1]])
+    return torch.kron(step, step) if patch == 2 else torch.ones(1, 1)
+
+
+def _adapter_basis(patch: int) -> Tensor:
+    """Gives every input a useful size.
 
     Colour lanes are tiny, differences within a patch are tinier, and the history matters only
     where it differs from the colour.
     """
 
-    basis: Tensor
-
-    def __init__(self, patch: int) -> None:
-        super().__init__()
-        pixels = patch**2
-        gains = torch.zeros(LANES, LANES)
-        gains[lanes.NOISE, lanes.NOISE] = 0.02 * torch.eye(3)
-        gains[lanes.COLOUR, lanes.COLOUR] = 48 * torch.eye(3)
-        gains[lanes.HISTORY, lanes.HISTORY] = 48 * torch.eye(3)
-        gains[lanes.COLOUR, lanes.HISTORY] = -48 * torch.eye(3)
-        detail = 4 * gains
-        detail[:, lanes.NOISE] = 0
-        detail[:, lanes.HISTORY] /= 4
+    def gains(colour: float, history: float, controls: float) -> Tensor:
+        matrix = torch.zeros(LANES, LANES)
+        matrix[lanes.NOISE, lanes.NOISE] = 0.02 * controls * torch.eye(3)
+        matrix[lanes.COLOUR, lanes.COLOUR] = colour * torch.eye(3)
+        matrix[lanes.HISTORY, lanes.HISTORY] = history * torch.eye(3)
+        matrix[lanes.COLOUR, lanes.HISTORY] = -history * torch.eye(3)
         for lane in (lanes.ONE, lanes.TONE, lanes.STRUCTURE):
-            gains[lane, lane] = 1
-        mean = torch.full((pixels, pixels), 1 / pixels)
-        basis = torch.kron(mean * patch, gains) + torch.kron(torch.eye(pixels) - mean, detail)
-        self.register_buffer("basis", basis, persistent=False)
+            matrix[lane, lane] = controls
+        return matrix
 
-    def forward(self, weight: Tensor) -> Tensor:
-        with torch.autocast(weight.device.type, enabled=False):
-            return self.basis @ weight
+    parts = [gains(48, 48, 1), *[gains(192, 48, 0)] * (patch**2 - 1)]
+    return torch.kron(_hadamard(patch) / patch, torch.eye(LANES)) @ torch.block_diag(*parts)
+
+
+def _head_basis(patch: int) -> Tensor:
+    rows = _hadamard(patch)
+    rows[1:] *= 0.3
+    return torch.kron(rows, torch.diag(torch.tensor([0.3, 0.3, 0.3, 2.0])))
 
 
 def _peaked_priors(step: BlockModule) -> Tensor:
@@ -82,12 +100,18 @@ def fresh_network(layout: Layout) -> Network:
             if name in FP8_MATRICES or name in ("adapter", "head"):
                 parameter.normal_().mul_(gains.get(name, 1.0) * parameter.shape[-2] ** -0.5)
             else:
-                parameter.fill_({"head_scale": 1.5 if step.block.kind == "window" else 0.4}.get(name, 0.95))
+                parameter.fill_(
+                    {"head_scale": 1.5 if step.block.kind == "window" else 0.4}.get(name, 0.95)
+                )
         if step.block.kind == "window":
             step.prior = nn.Parameter(_peaked_priors(step))
             parametrize.register_parametrization(step, "prior", _OffsetPrior(), unsafe=True)
         if step.block.entry == "adapter":
-            parametrize.register_parametrization(step, "adapter", _ConditionedAdapter(layout.patch))
+            basis = _InBasis(_adapter_basis(layout.patch), torch.eye(step.block.width))
+            parametrize.register_parametrization(step, "adapter", basis)
+        if step.block.exit == "head":
+            basis = _InBasis(torch.eye(step.block.width), _head_basis(layout.patch))
+            parametrize.register_parametrization(step, "head", basis)
     return network
 
 

@@ -13,6 +13,7 @@ from relume.frame.lanes import make_lanes
 from relume.network.geometry import Size
 from relume.training.pairs import TRAIN, PairSet
 from relume.training.recipe import Recipe
+from relume.training.team import Team
 
 EPISODE = 50  # no history crosses a multiple of this many steps, so a run resumes exactly there
 _PAN = 8  # pixels that a crop may move from its first place
@@ -35,7 +36,9 @@ def _capture(rng: Generator, frame: Array) -> Array:
     levels = np.round(frame * 255).astype(np.uint8)
     if rng.random() < 0.15:
         options = [cv2.IMWRITE_JPEG_QUALITY, int(rng.integers(70, 96))]
-        levels = np.asarray(cv2.imdecode(cv2.imencode(".jpg", levels, options)[1], cv2.IMREAD_COLOR))
+        levels = np.asarray(
+            cv2.imdecode(cv2.imencode(".jpg", levels, options)[1], cv2.IMREAD_COLOR)
+        )
     return levels.astype(np.float32) / 255
 
 
@@ -58,7 +61,9 @@ def _new_shot(rng: Generator, pictures: tuple[Array, Array], side: int) -> _Shot
     cut = min(round(side / zoom), shortest)
     y, x = (rng.integers(length - cut + 1) for length in pictures[0].shape[:2])
     flip, method = rng.choice([1, -1]), cv2.INTER_AREA if cut > side else cv2.INTER_CUBIC
-    crops = [p[y : y + cut, x : x + cut][:, ::flip].astype(np.float32) / 255 for p in pictures]
+    crops: list[Array] = [
+        p[y : y + cut, x : x + cut][:, ::flip].astype(np.float32) / 255 for p in pictures
+    ]
     crops = [cv2.resize(crop, (side, side), interpolation=method) for crop in crops]
     if rng.random() < 0.2:
         amount = rng.uniform(0.3, 1.2)
@@ -66,7 +71,9 @@ def _new_shot(rng: Generator, pictures: tuple[Array, Array], side: int) -> _Shot
     frame, target = _recolour(rng, np.stack(crops))
     tone, structure = np.clip(rng.uniform(-0.3, 1.2, 2), 0, 1) if rng.random() < 0.3 else (1, 1)
     broad = cv2.GaussianBlur(target - frame, (0, 0), 4)
-    target = np.clip(frame + float(tone) * broad + float(structure) * (target - frame - broad), 0, 1)
+    target = np.clip(
+        frame + float(tone) * broad + float(structure) * (target - frame - broad), 0, 1
+    )
     return _Shot(_capture(rng, frame), target, float(tone), float(structure))
 
 
@@ -100,8 +107,8 @@ class Batch:
 
 
 class Sampler:
-    def __init__(self, pairs: PairSet, recipe: Recipe) -> None:
-        self._recipe = recipe
+    def __init__(self, pairs: PairSet, recipe: Recipe, team: Team) -> None:
+        self._recipe, self._team = recipe, team
         self._pairs = [pairs.read(TRAIN, name) for name in pairs.names(TRAIN)]
         self._shots: list[_Shot] = []
         if (shortest := min(min(frame.shape[:2]) for frame, _ in self._pairs)) < recipe.crop:
@@ -111,10 +118,11 @@ class Sampler:
             )
 
     def batch(self, step: int) -> Batch:
-        rng = np.random.default_rng([self._recipe.seed, step])
+        rng = np.random.default_rng([self._recipe.seed, step, self._team.rank])
         count, crop = self._recipe.shape(step)
         if step % EPISODE == 0 or self._recipe.shape(step - 1) != (count, crop):
             self._shots = []
+        count = -(-count // self._team.size)
         self._shots = [shot for shot in self._shots if rng.random() < 0.25]
         while len(self._shots) < count:
             pictures = self._pairs[rng.integers(len(self._pairs))]
@@ -131,8 +139,7 @@ class Sampler:
             moved, right = _reproject(rng, shot.output)
             history, confidence = moved[window], shot.seen[window]
         counter = int(rng.integers(2**32))
-        past = (None, None) if shot.output is None else (history, confidence)
-        inputs = FrameInputs(colour, *past, None, shot.tone, shot.structure, counter)
+        inputs = FrameInputs(colour, history, confidence, None, shot.tone, shot.structure, counter)
         lanes, trust = make_lanes(inputs, Size(crop, crop)), confidence[..., None]
         return lanes, colour, history, trust, trust * right, shot.target[window]
 

@@ -31,7 +31,7 @@ def _read(path: Path) -> Model:
 
 
 def load_model(source: str | os.PathLike[str] = "default") -> Model:
-    """Load a shipped model by name, or a Relume model, NVIDIA's DLL or its bare resource by path."""
+    """Load a shipped model by name, or a file: a Relume model, NVIDIA's DLL or its resource."""
     shipped = {path.stem: path for path in _SHIPPED.glob("*.safetensors")}
     name = _ALIASES.get(source, source) if isinstance(source, str) else ""
     path = shipped.get(name) or Path(source)

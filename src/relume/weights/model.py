@@ -34,7 +34,9 @@ class Model:
             raise RelumeError(f"Its blend scale is {self.blend_scale}, not a number from 0 up.")
         shapes = parameter_shapes(self.layout)
         if odd := sorted(shapes.keys() ^ self.tensors.keys()):
-            raise RelumeError(f"Tensor {odd[0]!r} is {'missing' if odd[0] in shapes else 'unknown'}.")
+            raise RelumeError(
+                f"Tensor {odd[0]!r} is {'missing' if odd[0] in shapes else 'unknown'}."
+            )
         for key, tensor in self.tensors.items():
             if tensor.shape != shapes[key]:
                 raise RelumeError(f"Tensor {key} has shape {tensor.shape}, not {shapes[key]}.")

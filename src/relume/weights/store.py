@@ -52,5 +52,11 @@ def read(path: Path) -> Model:
     except KeyError as error:
         raise RelumeError(f"Its metadata lacks {error}.") from error
     # NumPy has no BF16 or FP8, which safetensors reports as a TypeError or an AttributeError.
-    except (safetensors.SafetensorError, ValueError, TypeError, AttributeError, RecursionError) as error:
+    except (
+        safetensors.SafetensorError,
+        ValueError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+    ) as error:
         raise RelumeError(f"It is damaged ({error}).") from error

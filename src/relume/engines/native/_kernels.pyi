@@ -17,19 +17,68 @@ class Pool:
     def __init__(self, threads: int, /) -> None: ...
 
 class Block:
-    def __init__(self, kind: Kind, ffn: Ffn, entry: Entry, exit: Exit, width: int, patch: int, shift_x: int, shift_y: int, pack: int, weights: dict[str, Array], /) -> None: ...
+    def __init__(
+        self,
+        kind: Kind,
+        ffn: Ffn,
+        entry: Entry,
+        exit: Exit,
+        width: int,
+        patch: int,
+        shift_x: int,
+        shift_y: int,
+        pack: int,
+        weights: dict[str, Array],
+        /,
+    ) -> None: ...
 
 class Frame:
-    def __init__(self, colour: Array, history: Array | None, confidence: Array | None, mask: Array | None, tone: float, structure: float, counter: int) -> None: ...
+    def __init__(
+        self,
+        colour: Array,
+        history: Array | None,
+        confidence: Array | None,
+        mask: Array | None,
+        tone: float,
+        structure: float,
+        counter: int,
+    ) -> None: ...
 
 class Runner:
     def __init__(self, instruction_set: InstructionSet, fp8: bool, /) -> None: ...
-    def block(self, pool: Pool, block: Block, level: Array, coarse: Array | None, lanes: Array | None, frame: Frame | None, head: Array | None) -> None: ...
-    def linear(self, pool: Pool, weights: Array, source: Array, result: Array, operand: bool) -> None: ...
+    def block(
+        self,
+        pool: Pool,
+        block: Block,
+        level: Array,
+        coarse: Array | None,
+        lanes: Array | None,
+        frame: Frame | None,
+        head: Array | None,
+    ) -> None: ...
+    def linear(
+        self, pool: Pool, weights: Array, source: Array, result: Array, operand: bool
+    ) -> None: ...
 
 def usable_instruction_sets() -> list[InstructionSet]: ...
 def pack_matrices(source: Array, packed: Array, pack: int) -> None: ...
 def to_colour(pool: Pool, frame: Array, colour: Array) -> None: ...
 def reproject(pool: Pool, history: Array, motion: Array, result: Array) -> None: ...
-def blend_history(pool: Pool, colour: Array, head: Array, history: Array | None, confidence: Array | None, blend_scale: float, neural: Array) -> None: ...
-def apply_edit(pool: Pool, frame: Array, colour: Array, neural: Array, mask: Array | None, intensity: float, result: Array) -> None: ...
+def blend_history(
+    pool: Pool,
+    colour: Array,
+    head: Array,
+    history: Array | None,
+    confidence: Array | None,
+    blend_scale: float,
+    neural: Array,
+) -> None: ...
+def apply_edit(
+    pool: Pool,
+    frame: Array,
+    colour: Array,
+    neural: Array,
+    mask: Array | None,
+    intensity: float,
+    result: Array,
+) -> None: ...

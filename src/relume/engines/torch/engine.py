@@ -13,6 +13,12 @@ from relume.network.plan import Plan
 from relume.weights.model import Model, Precision
 
 
+def cpu_has_bf16() -> bool:
+    """Where it is emulated, BF16 is slower than FP32."""
+    has = torch.cpu.get_capabilities()
+    return bool(has.get("avx512_bf16") or has.get("bf16"))
+
+
 @contextlib.contextmanager
 def using_threads(threads: int) -> Iterator[None]:
     """PyTorch's thread count is global, so it is put back afterwards."""
@@ -31,7 +37,11 @@ class TorchEngine(Engine):
         super().__init__(model, precision, threads)
         try:
             torch.zeros(1, device=device).cpu()
-        except (RuntimeError, AssertionError, ImportError) as error:  # each device fails its own way
+        except (
+            RuntimeError,
+            AssertionError,
+            ImportError,
+        ) as error:  # each device fails its own way
             cause = str(error).splitlines()[0]
             raise RelumeError(
                 f"PyTorch cannot use the device {device!r} ({cause}). Choose 'cpu', or install a "

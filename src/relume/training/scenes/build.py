@@ -80,7 +80,9 @@ class _Builder:
             w, h, d = rng.uniform(0.3, 1.2), rng.uniform(0.3, 1.8), rng.uniform(0.3, 1.2)
             if kind == 0:
                 steps = range(rng.integers(3, 9))
-                parts = [_box((-w, -1, 0.3 * i), (w, 0.2 + 0.2 * i, 3 + i / 99), look) for i in steps]
+                parts = [
+                    _box((-w, -1, 0.3 * i), (w, 0.2 + 0.2 * i, 3 + i / 99), look) for i in steps
+                ]
             elif kind == 1:
                 radii = np.repeat(rng.uniform(0.2, 0.5, 5), 3)
                 heights = np.sort(rng.uniform(0, height, 15))
@@ -98,7 +100,9 @@ class _Builder:
                 parts = [ball.placed(np.array([0, w * 0.4, 0]), 0, w / 2)]
             else:
                 parts = [_box((-w, -1, -d), (w, h, d), look)]
-                parts.append(_box((-w - 0.1, h, -d - 0.1), (w + 0.1, h + 0.15, d + 0.1), self.pick()))
+                parts.append(
+                    _box((-w - 0.1, h, -d - 0.1), (w + 0.1, h + 0.15, d + 0.1), self.pick())
+                )
             self.add(parts, self.spot(), rng.choice([0, np.pi / 2, rng.uniform(0, 7)]))
 
     def facade(self, length: float, height: float) -> list[Part]:
@@ -110,14 +114,18 @@ class _Builder:
                 ledge = (half, y + rng.uniform(0.12, 0.5), rng.uniform(0.05, 0.5))
                 parts.append(_box((-half, y, 0), ledge, trim))
         bay, pier, pane = rng.uniform(1.8, 3.5), rng.choice([0, 0.15, 0.45]), self.painted()
-        floors = np.arange(1.0, height - 1.5, 2.8) if rng.random() < 0.6 else []
+        floors = np.arange(1.0, height - 1.5, 2.8) if rng.random() < 0.6 else np.empty(0)
         for x in np.arange(-half, half - 1.6, bay):
             if pier:
                 parts.append(_box((x, -2, 0), (x + 0.4, height, pier), trim))
             for y in floors:
                 parts.append(_box((x + 0.7, y, 0), (x + 1.6, y + 1.2, 0.02), (pane, 1.0)))
-                parts += [_box((x + 0.6, v - 0.1, 0), (x + 1.7, v, 0.2), trim) for v in (y, y + 1.3)]
-                parts += [_box((u, y, 0), (u + 0.1, y + 1.2, 0.1), trim) for u in (x + 0.6, x + 1.6)]
+                parts += [
+                    _box((x + 0.6, v - 0.1, 0), (x + 1.7, v, 0.2), trim) for v in (y, y + 1.3)
+                ]
+                parts += [
+                    _box((u, y, 0), (u + 0.1, y + 1.2, 0.1), trim) for u in (x + 0.6, x + 1.6)
+                ]
         return parts
 
     def enclosure(self, height: float, chance: float) -> None:

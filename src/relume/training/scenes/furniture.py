@@ -128,12 +128,12 @@ def load(item: Item) -> tuple[Part, ...]:
         flat = (mesh.face_normals @ rotation)[:, None]
         normals = np.where((smooth * flat).sum(-1, keepdims=True) > 0.8, smooth, flat)
         uv = corners[..., :2] * 0 if uv is None else uv[mesh.faces]
-        arrays = (array.astype(np.float32) for array in (corners, unit(normals), uv))
-        parts.append(Part(*arrays, _material(getattr(mesh.visual, "material", None))))  # type: ignore[call-arg]
+        corners, normals, uv = (array.astype(np.float32) for array in (corners, unit(normals), uv))
+        parts.append(Part(corners, normals, uv, _material(getattr(mesh.visual, "material", None))))
     points = np.concatenate([part.corners.reshape(-1, 3) for part in parts])
     low, high = points.min(0), points.max(0)
     foot = np.array([(low[0] + high[0]) / 2, low[1], (low[2] + high[2]) / 2], np.float32)
-    scale = np.float32(item.size) / np.maximum(high - low, 1e-6)
+    scale = np.array(item.size, np.float32) / np.maximum(high - low, 1e-6)
     return tuple(replace(part, corners=(part.corners - foot) * scale) for part in parts)
 
 

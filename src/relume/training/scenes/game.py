@@ -58,9 +58,9 @@ def _sky(rng: Generator, view: Array, brightness: float) -> tuple[Array, Array]:
         zenith, horizon = textures.colour(rng) ** 2.2, textures.colour(rng) ** 1.5
     up = np.abs(view[..., 1:2])
     sky = zenith + (horizon - zenith) * np.exp(-up * rng.uniform(2, 7))
-    where = (view[..., ::2] / (up + 0.25) * rng.uniform(40, 120)).astype(np.float32)
+    x, y = cv2.split((view[..., ::2] / (up + 0.25) * rng.uniform(40, 120)).astype(np.float32))
     pattern = textures.noise(rng, rng.uniform(1.5, 2.0))
-    clouds = cv2.remap(pattern, *cv2.split(where), cv2.INTER_CUBIC, borderMode=cv2.BORDER_WRAP)
+    clouds = cv2.remap(pattern, x, y, cv2.INTER_CUBIC, borderMode=cv2.BORDER_WRAP)
     cover = np.clip(clouds * rng.uniform(0.2, 0.7) + rng.uniform(-0.5, 0.5), 0, 1)[..., None]
     return (sky + cover * (rng.uniform(0.4, 1.0) - sky)) * brightness, horizon * brightness
 
@@ -98,6 +98,8 @@ def shade(rng: Generator, scene: Scene, tracer: Tracer, surface: Surface) -> Sha
     mirror = np.maximum((surface.normal * unit(toward - surface.view)).sum(-1), 0)
     shine = key * (surface.gloss * mirror ** rng.uniform(15, 80) * rng.choice([0, 0.5]))[..., None]
     sky, fog = _sky(rng, surface.view, min(level, 1.0))
-    clarity = (surface.hit * np.exp(-surface.distance * rng.choice([0.0002, 0.001, 0.006])))[..., None]
+    clarity = (surface.hit * np.exp(-surface.distance * rng.choice([0.0002, 0.001, 0.006])))[
+        ..., None
+    ]
     haze = np.where(surface.hit[..., None], fog * 0.7, sky) * (1 - clarity)
     return Shading(*(part.astype(np.float32) for part in (light, shine, clarity, haze)))

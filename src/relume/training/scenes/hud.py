@@ -22,7 +22,10 @@ def overlay(rng: Generator, *pictures: Array) -> list[Array]:
         rgb = (255, 255, 255) if rng.random() < 0.5 else (colour(rng, "bright") * 255).astype(int)
         ink, edge = (*map(int, rgb), 255), int(rng.integers(0, 5))
         if kind < 0.6:
-            text, font = "".join(rng.choice(_LETTERS, rng.integers(2, 12))), ImageFont.load_default(size)
+            text, font = (
+                "".join(rng.choice(_LETTERS, rng.integers(2, 12))),
+                ImageFont.load_default(size),
+            )
             if rng.random() < 0.3:
                 pen.rectangle(pen.textbbox((x, y), text, font, stroke_width=8), (0, 0, 0, 170))
             bold = size // int(rng.integers(16, 80))

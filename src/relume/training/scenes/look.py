@@ -77,7 +77,10 @@ def draw(
     lit = _shrink(surface.albedo * shading.light * shading.clarity, samples)
     glow = _shrink(surface.albedo * surface.emission[..., None] * shading.clarity, samples)
     shine = _shrink(shading.shine * shading.clarity, samples)
-    haze, albedo = _shrink(shading.haze, samples), _shrink(surface.albedo * shading.clarity, samples)
+    haze, albedo = (
+        _shrink(shading.haze, samples),
+        _shrink(surface.albedo * shading.clarity, samples),
+    )
     contact = _contact(rng, tracer, surface, camera.focal, samples)
     baked = contact.mean(-1, keepdims=True) ** rng.choice([0, 0, 0, 0.5])
     frame = lit * baked + shine + glow + haze

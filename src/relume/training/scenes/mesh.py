@@ -63,7 +63,8 @@ def sheet(points: Array, material: Material, tile: float) -> Part:
     steps = (np.linalg.norm(d, axis=-1).mean() / tile for d in (along_u, along_v))
     v, u = (index * step for index, step in zip(np.indices(points.shape[:2]), steps, strict=True))
     normals = unit(np.cross(along_u, along_v))
-    return Part(*(_triangulate(g) for g in (points, normals, np.stack([u, v], -1))), material)
+    uv = np.stack([u, v], -1)
+    return Part(_triangulate(points), _triangulate(normals), _triangulate(uv), material)
 
 
 def box(low: Array, high: Array, material: Material, tile: float) -> Part:

@@ -1,7 +1,6 @@
 """Procedural repeating textures: masonry, planks, panels, cobbles, rock and soil."""
 
 import colorsys
-from collections.abc import Sequence
 
 import cv2
 import numpy as np
@@ -41,7 +40,9 @@ def _courses(rng: Generator, y: Array, x: Array) -> tuple[Array, Array]:
     row = row.astype(int) % rows
     offsets = (np.zeros(rows), np.arange(rows) % 2 / 2, rng.random(rows))[rng.integers(3)]
     column, across = np.divmod(x * columns / SIZE + offsets[row], 1)
-    distance = np.minimum(np.minimum(down, 1 - down) / rows, np.minimum(across, 1 - across) / columns)
+    distance = np.minimum(
+        np.minimum(down, 1 - down) / rows, np.minimum(across, 1 - across) / columns
+    )
     return row * columns + column.astype(int) % columns, distance * SIZE
 
 
@@ -81,14 +82,16 @@ def _jointed(rng: Generator) -> Array:
     y, x = (axis + 0.5 + wobble * noise(rng, 1.7) for axis in np.indices((SIZE, SIZE)))
     cell, distance = (_courses if rng.random() < 0.68 else _cobbles)(rng, y, x)
     stones = rng.normal(size=(256, 1)) + 0.2 * rng.normal(size=(256, 3))
-    joint = np.clip((rng.uniform(0.8, 3.0) - distance) / rng.uniform(0.7, 2.5) + 0.3, 0, 1)[..., None]
+    joint = np.clip((rng.uniform(0.8, 3.0) - distance) / rng.uniform(0.7, 2.5) + 0.3, 0, 1)[
+        ..., None
+    ]
     rounding = rng.uniform(0, 0.25) * np.exp(-distance / 5)[..., None]
     mortar = rng.uniform(-0.9, -0.2) if rng.random() < 0.85 else rng.uniform(0.1, 0.4)
     return (rng.uniform(0.02, 0.16) * stones[cell] - rounding) * (1 - joint) + mortar * joint
 
 
 def surface(
-    rng: Generator, photographs: Sequence[Array], *, natural: bool = False, kind: str = "any"
+    rng: Generator, photographs: list[Array], *, natural: bool = False, kind: str = "any"
 ) -> Array:
     """A texture [256, 256, 3] uint8. One of `photographs` may lend it its grain."""
     stretch = 1.0 if natural else float(rng.choice([1, 1, 1, 8]))

@@ -1,0 +1,42 @@
+"""The `relume` command. Exit status: 0 on success, 2 for bad input, 1 otherwise."""
+
+import importlib.metadata
+import signal
+
+from cyclopts import App, CycloptsError, Parameter
+
+from relume.cli import bench, eval, pairs, render, train
+from relume.cli.console import say, show_warnings
+from relume.errors import RelumeError
+
+app = App(
+    name="relume",
+    help="Give game frames and renders richer light and materials.",
+    version=lambda: importlib.metadata.version("relume"),
+    default_parameter=Parameter(negative=(), show_default=True),
+    result_action="return_none",
+    suppress_keyboard_interrupt=False,
+)
+app.command(render.render, sort_key=0)
+app.command(bench.bench, sort_key=1)
+app.command(pairs.pairs, sort_key=2)
+app.command(train.train, sort_key=3)
+app.command(eval.eval, sort_key=4)
+
+
+def main() -> int:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that partial files are removed
+    show_warnings()
+    try:
+        app(exit_on_error=False, print_error=False)
+    except CycloptsError as error:
+        command = " ".join(["relume", *(error.command_chain or ())])
+        say(f"relume: error: {error} See `{command} --help`.")
+        return 2
+    except RelumeError as error:
+        say(f"relume: error: {error}")
+        return 2
+    except KeyboardInterrupt:
+        say("relume: interrupted.")
+        return 1
+    return 0

@@ -1,0 +1,67 @@
+"""Messages and progress, all on stderr."""
+
+import contextlib
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+Report = Callable[[int, int | None], None]
+_SECONDS_BETWEEN_LINES = 10
+
+
+def say(message: str) -> None:
+    """One line. Control characters in a file's name are shown, and never reach the terminal."""
+    print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in message), file=sys.stderr)
+
+
+class _Warnings(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (message := record.getMessage()) not in self._said:
+            self._said.add(message)
+            say(f"relume: warning: {message}")
+
+
+def show_warnings() -> None:
+    logging.getLogger("relume").handlers = [_Warnings()]
+
+
+def _new_bar(label: str) -> "Progress":
+    from rich import console, progress
+
+    bar = progress.Progress(
+        "{task.description}",
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+        console=console.Console(stderr=True),
+    )
+    bar.add_task(label, total=None)
+    return bar
+
+
+@contextlib.contextmanager
+def progress(label: str) -> Iterator[Report]:
+    """A bar on a terminal, from the first report on. In a log file, a line now and then."""
+    bar: Progress | None = None
+    last_line = time.monotonic()
+
+    def report(done: int, total: int | None) -> None:
+        nonlocal bar, last_line
+        if sys.stderr.isatty():
+            bar = bar or stack.enter_context(_new_bar(label))
+            bar.update(bar.task_ids[0], completed=done, total=total)
+        elif done == total or time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            say(f"{label} {done}/{total or '?'}")
+
+    with contextlib.ExitStack() as stack:
+        yield report

@@ -1,0 +1,47 @@
+"""`relume pairs`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter, validators
+
+from relume.cli import console, options
+from relume.engines import usable_cores
+from relume.errors import require
+
+
+def pairs(
+    *,
+    output: options.Output,
+    scenes: options.Count = 260,
+    views: options.Count = 8,
+    size: Annotated[int, Parameter(validator=validators.Number(gte=32, lte=2048))] = 320,
+    seed: options.Seed = 0,
+    assets: Path = Path("/usr/share/sweethome3d/furniture"),
+    threads: options.Threads = None,
+) -> None:
+    """Render training pairs. Run it again to continue, or to add scenes.
+
+    Args:
+        output: The pair set's folder.
+        scenes: How many scenes. The first and every twentieth are held out.
+        views: Pairs per scene.
+        size: The side of each picture, in pixels.
+        seed: Decides every scene.
+        assets: A folder with Sweet Home 3D's furniture libraries (.sh3f).
+    """
+    require("train", "mitsuba", "pyoidn", "scipy", "threadpoolctl", "trimesh")
+    from relume.training.generate import generate
+
+    with console.progress("Scenes") as progress:
+        generate(
+            output,
+            assets=assets,
+            scenes=scenes,
+            views=views,
+            size=size,
+            seed=seed,
+            workers=threads or usable_cores(),
+            progress=progress,
+        )
+    console.say(f"Wrote {scenes * views} pairs to {output}.")

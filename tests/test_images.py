@@ -1,0 +1,163 @@
+import io
+import struct
+import zlib
+
+import cv2
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image, ImageCms, ImageOps, PngImagePlugin
+from support import scenery, small_model
+
+import relume
+from relume.media import images, png
+
+MODEL, ZERO = small_model(), relume.Controls(intensity=0)
+PICTURE = Image.fromarray(scenery(48, 32))
+PROFILE = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+
+
+def render(source, name="out.png", **options):
+    return relume.render_file(source, source.with_name(name), model=MODEL, **options).output
+
+
+def encoded(image, kind, **options):
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def chunk(kind, data):
+    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+
+@pytest.mark.parametrize(
+    ("mode", "result"),
+    [
+        ("RGB", "RGB"),
+        ("RGBA", "RGBA"),
+        ("L", "L"),
+        ("LA", "LA"),
+        ("P", "RGB"),
+        ("1", "L"),
+        ("I;16", "I;16"),
+    ],
+)
+def test_png_modes_are_exact_at_zero(tmp_path, mode, result):
+    image = PICTURE.convert("L").convert(mode) if mode == "I;16" else PICTURE.convert(mode)
+    if "A" in mode:
+        image.putalpha(PICTURE.getchannel("G"))
+    image.save(tmp_path / "in.png")
+    with Image.open(render(tmp_path / "in.png", controls=ZERO)) as output:
+        assert output.mode == result
+        assert np.array_equal(output, image.convert(result))
+
+
+def test_palette_transparency_is_kept(tmp_path):
+    image = PICTURE.quantize(4)
+    image.save(tmp_path / "in.png", transparency=2)
+    with Image.open(render(tmp_path / "in.png")) as output:
+        assert np.array_equal(np.asarray(output)[..., 3] == 0, np.asarray(image) == 2)
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+def test_16_bits_are_exact_at_zero(tmp_path, channels):
+    pixels = np.random.default_rng(0).integers(2**16, size=(5, 33, channels), dtype=np.uint16)
+    header = struct.pack(">IIBB3x", 33, 5, 16, (0, 4, 2, 6)[channels - 1])
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in pixels))
+    chunks = (
+        chunk(b"IHDR", header),
+        chunk(b"tEXt", b"a\0b"),
+        chunk(b"IDAT", rows),
+        chunk(b"IEND", b""),
+    )
+    (tmp_path / "in.png").write_bytes(png.SIGNATURE + b"".join(chunks))
+    output = render(tmp_path / "in.png", controls=ZERO)
+    assert output.read_bytes().startswith(png.SIGNATURE + chunks[0] + chunks[1])
+    assert np.array_equal(
+        *(cv2.imread(str(p), cv2.IMREAD_UNCHANGED) for p in (output, tmp_path / "in.png"))
+    )
+
+
+@pytest.mark.parametrize("source", ["PNG", "JPEG"])
+@pytest.mark.parametrize("target", ["out.png", "out.JPG"])
+def test_metadata_crosses_formats(tmp_path, source, target):
+    exif = Image.Exif()
+    exif[0x013B] = "An artist"
+    PICTURE.save(tmp_path / "misnamed.gif", source, icc_profile=PROFILE, exif=exif, dpi=(300, 300))
+    with Image.open(render(tmp_path / "misnamed.gif", target)) as output:
+        assert output.format == ("PNG" if target == "out.png" else "JPEG")
+        assert (output.info["icc_profile"], output.getexif()[0x013B]) == (PROFILE, "An artist")
+        assert output.info["dpi"] == pytest.approx((300, 300), abs=0.01)
+
+
+def test_png_keeps_text_and_gamma(tmp_path):
+    info = PngImagePlugin.PngInfo()
+    info.add_itxt("Title", "фото")
+    info.add(b"gAMA", struct.pack(">I", 50000))
+    PICTURE.save(tmp_path / "in.png", pnginfo=info)
+    with Image.open(render(tmp_path / "in.png")) as output:
+        assert (output.text["Title"], output.info["gamma"]) == ("фото", 0.5)
+
+
+@pytest.mark.parametrize("code", range(1, 9))
+def test_the_network_sees_the_picture_upright(tmp_path, code):
+    exif = Image.Exif()
+    exif[0x0112] = code
+    PICTURE.save(tmp_path / "in.png", exif=exif)
+    paths = tmp_path / "in.png", render(tmp_path / "in.png")
+    before, after = (np.asarray(ImageOps.exif_transpose(Image.open(path))) for path in paths)
+    assert np.array_equal(after, relume.Renderer(MODEL).render(before))
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind", "warning"), [("RGBA", "PNG", "transparency"), ("CMYK", "JPEG", "CMYK")]
+)
+def test_what_is_not_kept_is_named(tmp_path, caplog, mode, kind, warning):
+    PICTURE.convert(mode).save(tmp_path / "in", kind, quality=98)
+    with Image.open(render(tmp_path / "in", "out.jpg", controls=ZERO)) as output:
+        assert abs(np.asarray(output, int) - np.asarray(PICTURE)).mean() < 3
+    assert warning in caplog.text
+
+
+WHOLE_PNG, WHOLE_JPEG = encoded(PICTURE, "PNG", icc_profile=PROFILE), encoded(PICTURE, "JPEG")
+HUGE = chunk(b"IHDR", struct.pack(">IIBB3x", 60000, 60000, 8, 2))
+BAD_FILES = {
+    "empty": (b"", "not a PNG"),
+    "text": (b"Just some words.\n" * 400, "not a PNG"),
+    "cut png": (WHOLE_PNG[:-200], "cut short"),
+    "cut jpeg": (WHOLE_JPEG[:-200], "cut short"),
+    "flipped png": (WHOLE_PNG[:-200] + b"?" + WHOLE_PNG[-199:], "damaged"),
+    "huge": (png.SIGNATURE + HUGE + WHOLE_PNG[33:], "60000x60000, and the limit"),
+    "hdr": (WHOLE_PNG[:33] + chunk(b"cICP", bytes([9, 16, 0, 1])) + WHOLE_PNG[33:], "HDR"),
+    "animated": (
+        encoded(PICTURE, "PNG", save_all=True, append_images=[PICTURE.rotate(9)]),
+        "animated",
+    ),
+    **{
+        kind: (encoded(PICTURE, kind), "not a PNG")
+        for kind in ("BMP", "GIF", "TIFF", "WEBP", "AVIF")
+    },
+}
+
+
+@pytest.mark.parametrize("name", BAD_FILES)
+def test_bad_files_are_refused_and_leave_nothing(tmp_path, name):
+    content, cause = BAD_FILES[name]
+    (tmp_path / "in.png").write_bytes(content)
+    with pytest.raises(relume.RelumeError, match=cause):
+        render(tmp_path / "in.png")
+    assert [path.name for path in tmp_path.iterdir()] == ["in.png"]
+
+
+@given(
+    st.sampled_from([WHOLE_PNG, WHOLE_JPEG]), st.integers(8, 700), st.binary(min_size=1, max_size=4)
+)
+def test_damaged_pictures_are_read_or_refused(tmp_path_factory, whole, position, junk):
+    path = tmp_path_factory.getbasetemp() / "damaged"
+    path.write_bytes(whole[:position] + junk + whole[position + len(junk) :])
+    try:
+        assert images.read(path).pixels.shape[2] == 3
+    except relume.RelumeError as error:
+        assert str(path) in str(error)

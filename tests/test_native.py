@@ -1,0 +1,174 @@
+"""The native engine against the PyTorch reference."""
+
+import multiprocessing
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support import SMALL, relative_rms, small_model
+
+import relume
+from relume.engines.native.buffers import Buffers
+from relume.engines.torch.network import Network
+from relume.network.geometry import Size
+from relume.network.layout import Layout, Level
+from relume.network.plan import make_plan
+from relume.weights.stand_in import stand_in
+
+# Between them, every kind of block, entry and exit, at widths that are no power of two.
+LAYOUTS = {
+    "like-nvidia": Layout(
+        (Level(32, 1), Level(32, 2), Level(64, 2, "expert"), Level(128, 2, "split")),
+        Level(256, 2),
+        plain_stem=True,
+    ),
+    "odd": Layout(
+        (Level(96, 3), Level(32, 1, "expert"), Level(192, 1, "split")),
+        Level(96, 1, "expert"),
+        patch=2,
+    ),
+    "one-level": Layout((Level(32, 2),), Level(32, 1)),
+}
+
+
+def random_lanes(width, height):
+    return np.random.default_rng(0).normal(0, 0.5, (height, width, 16)).astype(np.float32)
+
+
+def with_real_extremes(model):
+    """NVIDIA's priors reach -100 and its head scales 28, far beyond the stand-ins'."""
+    rng, tensors = np.random.default_rng(1), dict(model.tensors)
+    for key, tensor in tensors.items():
+        if key.endswith("prior"):
+            tensors[key] = np.where(
+                rng.random(tensor.shape) < 0.7, -100, -20 * abs(tensor) / 3
+            ).astype("f2")
+        elif key.endswith("head_scale"):
+            tensors[key] = rng.choice([0.015, 28], tensor.shape).astype("f4")
+    return replace(model, tensors=tensors)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("field", [(8, 8), (8, 104), (72, 40)])
+def test_float_matches_the_reference(isa, layout, field):
+    model, lanes = stand_in(LAYOUTS[layout]), random_lanes(*field)
+    got, want = (
+        relume.create_engine(model, backend=backend, precision="float").run(lanes)
+        for backend in ("native", "torch")
+    )
+    assert relative_rms(got, want) < (0.01 if "bf16" in isa else 1e-4)
+
+
+def write_level(buffer, tokens, pack):
+    height, width, channels = tokens.shape
+    quads = tokens.numpy().reshape(height // 4, 4, width // 4, 4, channels).transpose(0, 2, 4, 1, 3)
+    bits = np.ascontiguousarray(quads).reshape(*quads.shape[:3], 16).view(np.uint32)
+    buffer.view(np.uint32)[:] = bits if pack == 1 else bits[:, :, ::2] >> 16 | bits[:, :, 1::2]
+
+
+def read_level(buffer, pack):
+    bits = buffer.view(np.uint32)
+    if pack == 2:
+        bits = np.stack([bits << 16, bits & 0xFFFF0000], 3)
+    rows, columns = buffer.shape[:2]
+    quads = bits.view(np.float32).reshape(rows, columns, -1, 4, 4)
+    return quads.transpose(0, 3, 1, 4, 2).reshape(4 * rows, 4 * columns, -1)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("stress", ["none", "real priors", "saturation", "subnormals"])
+def test_fp8_rounds_like_the_reference_in_every_block(isa, layout, stress):
+    """On the same input, only the order of FP32 sums differs, which flips few roundings.
+
+    One rounding left out or misplaced changes a third of the values or more.
+    """
+    model = stand_in(LAYOUTS[layout])
+    model = with_real_extremes(model) if stress == "real priors" else model
+    lanes = random_lanes(72, 40) * {"saturation": 300, "subnormals": 0.01}.get(stress, 1)
+    engine = relume.create_engine(model, precision="fp8")
+    pack, plan = engine.isa.pack, make_plan(model.layout, Size(72, 40))
+    buffers, head = Buffers(plan, pack), np.zeros((40, 72, 4), np.float32)
+    x, outputs = torch.tensor(lanes)[None], {}
+    for step in Network.from_model(model, "fp8").requires_grad_(False).steps:
+        block, skip = step.block, outputs.get(step.block.skip)
+        if skip is not None:
+            write_level(buffers.levels[block.level], skip[0], pack)
+        if block.entry != "adapter":
+            write_level(buffers.levels[block.level + (skip is not None)], x[0], pack)
+        outputs[block.index], x = step(x, skip)
+        engine.run_block(block, buffers, lanes, None, head)
+        if block.exit == "head":
+            assert np.isclose(head, x[0], rtol=1e-4, atol=1e-5 * abs(head).max()).mean() > 0.97
+            continue
+        checks = [(block.level, outputs[block.index]), (block.level + (block.exit != "none"), x)]
+        for level, want in checks:
+            got = read_level(buffers.levels[level], pack)
+            assert (got == want[0].numpy()).mean() > 0.97, block
+    assert stress != "saturation" or outputs[0].max() == 448
+
+
+def test_float_with_real_priors_and_scales(isa):
+    model, lanes = with_real_extremes(stand_in(SMALL)), random_lanes(72, 40)
+    got, want = (
+        relume.create_engine(model, backend=backend, precision="float").run(lanes)
+        for backend in ("native", "torch")
+    )
+    assert relative_rms(got, want) < (0.01 if "bf16" in isa else 1e-4)
+
+
+@pytest.mark.parametrize("precision", ["float", "fp8"])
+def test_threads_and_earlier_frames_change_nothing(isa, precision):
+    model, lanes = stand_in(LAYOUTS["like-nvidia"]), random_lanes(136, 72)
+    want = relume.create_engine(model, precision=precision, threads=1).run(lanes)
+    for threads in (2, 3, 7):
+        engine = relume.create_engine(model, precision=precision, threads=threads)
+        engine.run(random_lanes(40, 40))
+        engine.run(np.full_like(lanes, np.nan))
+        assert np.array_equal(engine.run(lanes), want)
+
+
+def test_one_engine_called_from_several_threads():
+    engine = relume.create_engine(small_model())
+    inputs = [random_lanes(8 * n, 64) for n in range(1, 13)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(engine.run, inputs))
+    assert all(np.array_equal(r, engine.run(x)) for r, x in zip(results, inputs, strict=True))
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="no fork here")
+def test_an_engine_survives_a_fork():
+    engine, lanes = relume.create_engine(small_model(), threads=3), random_lanes(32, 32)
+    want, context = engine.run(lanes), multiprocessing.get_context("fork")
+    results = context.Queue()
+    context.Process(target=lambda: results.put(engine.run(lanes)), daemon=True).start()
+    assert np.array_equal(results.get(timeout=60), want)
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.parametrize("shape", [(8, 8), (8, 8, 3), (0, 8, 16), (8, 12, 16)])
+def test_wrong_lanes_are_refused(backend, shape):
+    with pytest.raises(relume.RelumeError, match=r"relume\.Renderer"):
+        relume.create_engine(small_model(), backend=backend).run(np.zeros(shape, np.float32))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"backend": "vulkan"}, "native, torch"),
+        ({"precision": "int4"}, "float or fp8"),
+        ({"threads": 0}, "from 1 to"),
+        ({"backend": "native", "device": "cuda"}, "runs on the CPU"),
+        ({"device": "abacus"}, "cannot use the device"),
+    ],
+)
+def test_wrong_options_are_refused(options, cause):
+    with pytest.raises(relume.RelumeError, match=cause):
+        relume.create_engine(small_model(), **options)
+
+
+def test_an_unknown_instruction_set_is_refused(monkeypatch):
+    monkeypatch.setenv("RELUME_ISA", "mmx")
+    with pytest.raises(relume.RelumeError, match="portable"):
+        relume.create_engine(small_model())
