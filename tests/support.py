@@ -15,6 +15,20 @@ from relume.weights.stand_in import stand_in
 FIXTURES = Path(__file__).parent / "fixtures"
 INSTRUCTION_SETS = [option.name for option in _kernels.usable_instruction_sets()]
 SMALL = Layout((Level(32, 1), Level(64, 1, "expert")), Level(64, 1), patch=2, field=8)
+# Between them, every kind of block, entry and exit, at widths that are no power of two.
+LAYOUTS = {
+    "like-nvidia": Layout(
+        (Level(32, 1), Level(32, 2), Level(64, 2, "expert"), Level(128, 2, "split")),
+        Level(256, 2),
+        plain_stem=True,
+    ),
+    "odd": Layout(
+        (Level(96, 3), Level(32, 1, "expert"), Level(192, 1, "split")),
+        Level(96, 1, "expert"),
+        patch=2,
+    ),
+    "one-level": Layout((Level(32, 2),), Level(32, 1)),
+}
 
 
 def small_model():

@@ -161,3 +161,13 @@ def test_damaged_pictures_are_read_or_refused(tmp_path_factory, whole, position,
         assert images.read(path).pixels.shape[2] == 3
     except relume.RelumeError as error:
         assert str(path) in str(error)
+
+
+@pytest.mark.parametrize("key", ["dpi", "icc_profile", "transparency", "xmp", "exif"])
+@pytest.mark.parametrize("target", ["out.png", "out.jpg"])
+def test_text_is_never_taken_for_other_metadata(tmp_path, key, target):
+    note = chunk(b"tEXt", key.encode() + b"\0a note")
+    plain = encoded(PICTURE, "PNG")
+    (tmp_path / "in.png").write_bytes(plain[:33] + note + plain[33:])
+    output = render(tmp_path / "in.png", target, controls=ZERO)
+    assert abs(cv2.imread(str(output))[..., ::-1] - np.asarray(PICTURE, int)).mean() < 3

@@ -7,30 +7,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support import SMALL, relative_rms, small_model
+from support import LAYOUTS, SMALL, relative_rms, small_model
 
 import relume
 from relume.engines.native.buffers import Buffers
 from relume.engines.torch.network import Network
 from relume.network.geometry import Size
-from relume.network.layout import Layout, Level
 from relume.network.plan import make_plan
 from relume.weights.stand_in import stand_in
-
-# Between them, every kind of block, entry and exit, at widths that are no power of two.
-LAYOUTS = {
-    "like-nvidia": Layout(
-        (Level(32, 1), Level(32, 2), Level(64, 2, "expert"), Level(128, 2, "split")),
-        Level(256, 2),
-        plain_stem=True,
-    ),
-    "odd": Layout(
-        (Level(96, 3), Level(32, 1, "expert"), Level(192, 1, "split")),
-        Level(96, 1, "expert"),
-        patch=2,
-    ),
-    "one-level": Layout((Level(32, 2),), Level(32, 1)),
-}
 
 
 def random_lanes(width, height):

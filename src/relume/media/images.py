@@ -18,6 +18,7 @@ from relume.media.orientation import Orientation
 
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
 _JPEG_SIGNATURE = b"\xff\xd8\xff"
+_SHARED_METADATA = ("icc_profile", "exif", "xmp", "dpi", "comment")
 _ORIENTATION_TAG = 0x0112
 _HDR_TRANSFERS = (b"\x10", b"\x12")  # PQ and HLG, as a cICP chunk names them
 _LUMA = np.array([0.2126, 0.7152, 0.0722], np.float32)
@@ -51,6 +52,14 @@ def _from_cmyk(image: Image.Image, profile: bytes | None) -> Image.Image:
     return converted
 
 
+def _orientation(path: Path, image: Image.Image) -> Orientation:
+    try:
+        return Orientation.from_exif(image.getexif().get(_ORIENTATION_TAG))
+    except (SyntaxError, ValueError, struct.error):
+        _log.warning("The EXIF data of %s is unreadable, so it is taken to be upright.", path)
+        return Orientation()
+
+
 def _decode(path: Path, data: bytes) -> Picture:
     is_png = data.startswith(png.SIGNATURE)
     opener = PngImagePlugin.PngImageFile if is_png else JpegImagePlugin.JpegImageFile
@@ -65,9 +74,10 @@ def _decode(path: Path, data: bytes) -> Picture:
     if dict(chunks or []).get(b"cICP", b"")[9:10] in _HDR_TRANSFERS:
         raise RelumeError(f"{path} is HDR, which is not supported. Tone-map it to SDR first.")
     image.load()
-    orientation = Orientation.from_exif(image.getexif().get(_ORIENTATION_TAG))
-    keys = ("icc_profile", "exif", "xmp", "dpi", "comment")
-    info = {key: image.info[key] for key in keys if image.info.get(key)}
+    # Pillow files a PNG's text among its own findings, where a note called "dpi" would mislead it.
+    image.info = {key: value for key, value in image.info.items() if not isinstance(value, str)}
+    orientation = _orientation(path, image)
+    info = {key: image.info[key] for key in _SHARED_METADATA if image.info.get(key)}
     grey = Image.getmodebase(image.mode) == "L"
     if png.is_16_bit(data):
         pixels = png.decode_16_bit(data)
