@@ -10,15 +10,22 @@ from support import FIXTURES
 import relume
 from relume.training.evaluate import best_filter_scores, psnr
 
-FRAME, TARGET = (
-    np.asarray(Image.open(FIXTURES / f"held-out-{side}.png")) / np.float32(255)
+# The middle of the first view of each of the 13 held-out scenes, side by side.
+FRAMES, TARGETS = (
+    np.array(np.hsplit(np.asarray(Image.open(FIXTURES / f"held-out-{side}.png")), 13))
+    / np.float32(255)
     for side in ("input", "target")
 )
-STILL = np.zeros((*FRAME.shape[:2], 2), np.float32)
+SIDE = FRAMES.shape[1]
 
 
 def render(**controls):
-    return relume.Renderer().render(FRAME, controls=relume.Controls(**controls))
+    renderer, controls = relume.Renderer(), relume.Controls(**controls)
+    return [renderer.render(frame, controls=controls, reset=True) for frame in FRAMES]
+
+
+def score(pictures, others):
+    return np.mean([psnr(a, b) for a, b in zip(pictures, others, strict=True)])
 
 
 def test_every_shipped_model_is_small_and_has_a_card():
@@ -29,27 +36,34 @@ def test_every_shipped_model_is_small_and_has_a_card():
         assert "CC BY" in path.with_suffix(".md").read_text(encoding="utf-8")
 
 
-def test_it_beats_a_filter_fitted_to_the_pair(isa):
-    assert psnr(render(), TARGET) > best_filter_scores([(FRAME, TARGET)])[0] + 1
+def test_it_beats_the_best_filter(isa):
+    filtered = best_filter_scores(list(zip(FRAMES, TARGETS, strict=True)))
+    assert score(render(), TARGETS) > np.mean(filtered) + 1.5
 
 
 def test_it_draws_the_same_in_a_large_frame():
-    height, width = FRAME.shape[:2]
-    large = relume.Renderer().render(
-        np.pad(FRAME, [(height,) * 2, (2 * width,) * 2, (0, 0)], "symmetric")
-    )
-    assert psnr(large[height:-height, 2 * width : -2 * width], TARGET) > psnr(render(), TARGET) - 1
+    renderer, margins = relume.Renderer(), [(2 * SIDE, 2 * SIDE)] * 2 + [(0, 0)]
+    middle = slice(2 * SIDE, 3 * SIDE)
+    large = [
+        renderer.render(np.pad(frame, margins, "symmetric"))[middle, middle] for frame in FRAMES
+    ]
+    assert score(large, TARGETS) > score(render(), TARGETS) - 1
 
 
 @pytest.mark.parametrize(("control", "other"), [("tone", "structure"), ("structure", "tone")])
 def test_each_slider_acts_steadily(control, other):
-    distances = [psnr(render(**{control: value, other: 0}), FRAME) for value in (0, 0.33, 0.67, 1)]
+    distances = [
+        score(render(**{control: value, other: 0}), FRAMES) for value in (0, 0.33, 0.67, 1)
+    ]
     assert distances[0] > 45
     assert (np.diff(distances) < -1).all()
 
 
 def test_a_still_clip_neither_flickers_nor_drifts():
-    renderer = relume.Renderer()
-    frames = [renderer.render(FRAME, motion=STILL) for _ in range(40)]
-    assert abs(frames[-1] - frames[-2]).mean() * 255 < 0.2
-    assert psnr(frames[-1], TARGET) > psnr(frames[0], TARGET) - 0.5
+    still, clips = np.zeros((SIDE, SIDE, 2), np.float32), []
+    for frame in FRAMES:
+        renderer = relume.Renderer()
+        clips.append([renderer.render(frame, motion=still) for _ in range(30)])
+    first, *_, previous, last = np.swapaxes(clips, 0, 1)
+    assert abs(last - previous).mean() * 255 < 0.2
+    assert score(last, TARGETS) > score(first, TARGETS) - 0.5
