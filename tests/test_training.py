@@ -93,6 +93,18 @@ def test_a_trained_model_beats_its_input(tmp_path, pairs, processes):
     assert report["psnr"]["model"] > report["psnr"]["input"] + 0.1
 
 
+def test_what_stops_training_is_named_before_it_starts(tmp_path, pairs):
+    (tmp_path / "begun.checkpoint").touch()
+    for folder, name, cause in [
+        (tmp_path, "m", "no readable pairs.json"),
+        (pairs.folder, "begun", "--resume"),
+        (pairs.folder, "m", "--eager"),
+    ]:
+        output = tmp_path / f"{name}.safetensors"
+        run = relume_command("train", folder, "-o", output, env={"PATH": str(tmp_path)})
+        assert (run.returncode, cause in run.stderr) == (2, True), run.stderr
+
+
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path, pairs):
     whole = train(pairs, tmp_path / "state")  # leaves the checkpoint of step 50
     steps = []

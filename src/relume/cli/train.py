@@ -1,7 +1,9 @@
 """`relume train`"""
 
 import ctypes
+import os
 import platform
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -61,6 +63,8 @@ def train(
     if resume and not state.exists():
         console.say(f"There is no {state} to resume, so training starts afresh.")
     pair_set = PairSet.open(pairs)
+    if not eager and not any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++", "cl"))):
+        raise RelumeError("torch.compile needs a C++ compiler. Install one, or pass --eager.")
     require("torch", "torch")
     from relume.engines.torch.engine import using_threads
     from relume.training import loop, team
