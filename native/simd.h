@@ -36,10 +36,14 @@ constexpr int kPack = 1;
 using F = float __attribute__((vector_size(4 * kWidth)));
 using I = int32_t __attribute__((vector_size(4 * kWidth)));
 using U = uint32_t __attribute__((vector_size(4 * kWidth)));
-using Unaligned = float __attribute__((vector_size(4 * kWidth), aligned(4), may_alias));
 
-INLINE F load(const float* p) { return *reinterpret_cast<const Unaligned*>(p); }
-INLINE void store(float* p, F v) { *reinterpret_cast<Unaligned*>(p) = v; }
+// Through memcpy, since Clang 14 ignores a lowered alignment on a vector's alias and then faults.
+INLINE F load(const float* p) {
+  F v;
+  __builtin_memcpy(&v, p, sizeof v);
+  return v;
+}
+INLINE void store(float* p, F v) { __builtin_memcpy(p, &v, sizeof v); }
 INLINE F splat(float v) { return v - F{}; }
 INLINE F select(I mask, F yes, F no) { return F((mask & I(yes)) | (~mask & I(no))); }
 INLINE F abs(F v) { return F(I(v) & 0x7FFFFFFF); }
