@@ -42,8 +42,7 @@ INLINE void read_quad(const Job& job, const Tile& tile, int q, Take take) {
 template <bool kFp8>
 void enter(const Job& job, const Tile& tile, const Scratch& scratch) {
   const Block& block = *job.block;
-  const bool wide = block.width == 32 && block.kind == Kind::window;
-  const ToResidual<kFp8> to_ffn{scratch.x, scratch.sum, block.ffn_skip, wide};
+  const ToResidual<kFp8> to_ffn{scratch.x, scratch.sum, block.ffn_skip, block.wide_residual};
   if (block.entry == Entry::adapter) {
     window_lanes(job, tile, scratch.work);
     const int rows = kLanes * block.patch * block.patch;

@@ -42,10 +42,9 @@ void feed_forward(const Block& block, const Scratch& scratch) {
               ToFloat{scratch.sum});
     }
   }
-  const bool wide = width == 32 && block.kind == Kind::window;
   product(dense ? scratch.work : scratch.mixed, dense ? hidden_rows : rows,
           Packed{dense ? w2 : block.w3}, width, From{scratch.sum},
-          ToResidual<kFp8>{scratch.x, scratch.sum, block.attention_skip, wide});
+          ToResidual<kFp8>{scratch.x, scratch.sum, block.attention_skip, block.wide_residual});
 }
 
 }  // namespace

@@ -32,6 +32,7 @@ struct Block {
   Entry entry;
   Exit exit;
   int width, patch;
+  bool wide_residual;    // the skip paths carry values before rounding
   int shift_x, shift_y;  // in quads
   int groups, hidden;    // the FFN runs as `groups` slices of `hidden` channels
   const Unit *w0, *w1, *w2, *w3, *qkv, *projection;  // packed

@@ -52,8 +52,8 @@ struct BoundBlock {
   int pack;
   std::map<std::string, Input> weights;
 
-  BoundBlock(Kind kind, Ffn ffn, Entry entry, Exit exit, int width, int patch, int shift_x,
-             int shift_y, int pack, std::map<std::string, Input> arrays)
+  BoundBlock(Kind kind, Ffn ffn, Entry entry, Exit exit, int width, int patch, bool wide_residual,
+             int shift_x, int shift_y, int pack, std::map<std::string, Input> arrays)
       : pack(pack), weights(std::move(arrays)) {
     require(width > 0 && width % kHeadWidth == 0 && (patch == 1 || patch == 2), "block");
     require((shift_x | shift_y | 1) == 1 && (pack == 1 || pack == 2), "block");
@@ -64,6 +64,7 @@ struct BoundBlock {
     Block& b = block;
     b.kind = kind, b.ffn = ffn, b.entry = entry, b.exit = exit;
     b.width = width, b.patch = patch, b.shift_x = shift_x, b.shift_y = shift_y;
+    b.wide_residual = wide_residual;
     const int rows = width / pack, heads = width / kHeadWidth, pixels = patch * patch;
     if (entry == Entry::adapter) b.adapter = matrices("adapter", 1, kLanes * pixels, width);
     if (entry == Entry::up || entry == Entry::merge) b.skip_scale = scales("skip_scale");
@@ -235,7 +236,7 @@ void bind_network(nb::module_& m) {
   m.def("pack_matrices", pack_matrices, "source"_a, "packed"_a.noconvert(), "pack"_a, unlocked);
 
   nb::class_<BoundBlock>(m, "Block")
-      .def(nb::init<Kind, Ffn, Entry, Exit, int, int, int, int, int,
+      .def(nb::init<Kind, Ffn, Entry, Exit, int, int, bool, int, int, int,
                     std::map<std::string, Input>>());
   using Optional = const std::optional<Input>&;
   nb::class_<BoundFrame>(m, "Frame")

@@ -25,6 +25,7 @@ class Block:
         exit: Exit,
         width: int,
         patch: int,
+        wide_residual: bool,
         shift_x: int,
         shift_y: int,
         pack: int,

@@ -39,7 +39,17 @@ def pack_block(block: Block, weights: dict[str, Array], pack: int) -> PackedBloc
             packed[name] = aligned(values.shape)
             packed[name][:] = values.mT
     dx, dy = SHIFTS[block.phase]
-    kinds = _kernels.Kind[block.kind], _kernels.Ffn[block.ffn]
-    ends = _kernels.Entry[block.entry], _kernels.Exit[block.exit]
-    kernel = _kernels.Block(*kinds, *ends, block.width, block.patch, dx // 4, dy // 4, pack, packed)
+    kernel = _kernels.Block(
+        _kernels.Kind[block.kind],
+        _kernels.Ffn[block.ffn],
+        _kernels.Entry[block.entry],
+        _kernels.Exit[block.exit],
+        block.width,
+        block.patch,
+        block.wide_residual,
+        dx // 4,
+        dy // 4,
+        pack,
+        packed,
+    )
     return PackedBlock(kernel, packed)
