@@ -1,7 +1,9 @@
-"""The largest picture that Relume takes."""
+"""The bounds of what Relume takes."""
 
 from relume.errors import RelumeError
 
+MAX_THREADS = 1024
+SEEDS = 2**32  # the noise counter wraps here
 MAX_SIDE = 16_384
 MAX_PIXELS = 8192 * 8192  # global attention's time grows with the square of this
 

@@ -5,13 +5,15 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
+from relume.limits import MAX_THREADS, SEEDS
+
 Output = Annotated[Path, Parameter(alias="-o")]
 Count = Annotated[int, Parameter(validator=validators.Number(gte=1, lte=10**9))]
-Seed = Annotated[int, Parameter(validator=validators.Number(gte=0, lt=2**32))]
+Seed = Annotated[int, Parameter(validator=validators.Number(gte=0, lt=SEEDS))]
 Threads = Annotated[
     int | None,
     Parameter(
-        validator=validators.Number(gte=1, lte=1024),
+        validator=validators.Number(gte=1, lte=MAX_THREADS),
         show_default=False,
         help="CPU threads. All cores by default.",
     ),

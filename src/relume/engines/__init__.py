@@ -4,12 +4,12 @@ import os
 
 from relume.engines.base import Engine
 from relume.errors import RelumeError, require
+from relume.limits import MAX_THREADS
 from relume.weights.load import load_model
 from relume.weights.model import PRECISIONS, Model
 
 ModelSource = Model | str | os.PathLike[str]
 _BACKENDS = ("auto", "native", "torch")
-_MAX_THREADS = 1024
 
 
 def as_model(model: ModelSource) -> Model:
@@ -34,8 +34,8 @@ def create_engine(
     if precision is not None and precision not in PRECISIONS:
         raise RelumeError(f"There is no precision {precision!r}. Choose {' or '.join(PRECISIONS)}.")
     threads = usable_cores() if threads is None else threads
-    if not isinstance(threads, int) or not 1 <= threads <= _MAX_THREADS:
-        raise RelumeError(f"threads is {threads!r}. Give a whole number from 1 to {_MAX_THREADS}.")
+    if not isinstance(threads, int) or not 1 <= threads <= MAX_THREADS:
+        raise RelumeError(f"threads is {threads!r}. Give a whole number from 1 to {MAX_THREADS}.")
     device = "cpu" if device == "auto" else device
     if backend == "native" and device != "cpu":
         raise RelumeError(f"The native backend runs on the CPU. For {device!r}, choose 'torch'.")

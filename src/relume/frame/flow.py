@@ -5,9 +5,8 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from relume.arrays import Array
+from relume.arrays import LUMA, Array
 
-_LUMA = np.array([[0.2126, 0.7152, 0.0722]], np.float32)
 _MEAN = np.full((1, 3), 1 / 3, np.float32)
 _LEAST_SIDE = 64  # DIS refuses smaller pictures, and can crash on thin ones
 
@@ -19,7 +18,7 @@ class Motion:
 
 
 def _luma(colour: Array) -> Array:
-    return cv2.transform(colour, _LUMA)
+    return cv2.transform(colour, LUMA[None])
 
 
 def _mean_difference(first: Array, second: Array) -> float:

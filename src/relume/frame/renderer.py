@@ -13,9 +13,9 @@ from relume.frame import checks
 from relume.frame.controls import Controls, breaks_history
 from relume.frame.native import NativePixels
 from relume.frame.reference import Pixels
+from relume.limits import SEEDS
 
 _log = logging.getLogger("relume")
-_COUNTER_RANGE = 2**32
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,8 @@ class Renderer:
         threads: int | None = None,
         seed: int = 0,
     ) -> None:
-        if not isinstance(seed, int) or not 0 <= seed < _COUNTER_RANGE:
-            raise RelumeError(
-                f"seed is {seed!r}. Give a whole number from 0 to {_COUNTER_RANGE - 1}."
-            )
+        if not isinstance(seed, int) or not 0 <= seed < SEEDS:
+            raise RelumeError(f"seed is {seed!r}. Give a whole number from 0 to {SEEDS - 1}.")
         model = as_model(model)
         self.engine = engine = create_engine(
             model, backend=backend, device=device, precision=precision, threads=threads
@@ -114,7 +112,7 @@ class Renderer:
                 past = None
         frames = past.frames if past else 0
         strengths = float(controls.tone), float(controls.structure)
-        counter = (self._seed + frames) % _COUNTER_RANGE
+        counter = (self._seed + frames) % SEEDS
         inputs = FrameInputs(colour, history, confidence, mask, *strengths, counter)
         neural = pixels.blend_history(inputs, pixels.head(inputs), self._blend_scale)
         result = pixels.apply_edit(frame, inputs, neural, float(controls.intensity))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, JpegImagePlugin, PngImagePlugin
 
-from relume.arrays import Array
+from relume.arrays import LUMA, Array
 from relume.errors import RelumeError
 from relume.limits import check_size
 from relume.media import png
@@ -21,7 +21,6 @@ _JPEG_SIGNATURE = b"\xff\xd8\xff"
 _SHARED_METADATA = ("icc_profile", "exif", "xmp", "dpi", "comment")
 _ORIENTATION_TAG = 0x0112
 _HDR_TRANSFERS = (b"\x10", b"\x12")  # PQ and HLG, as a cICP chunk names them
-_LUMA = np.array([0.2126, 0.7152, 0.0722], np.float32)
 _log = logging.getLogger("relume")
 
 
@@ -142,6 +141,6 @@ def encode(pixels: Array, like: Picture, suffix: str) -> bytes:
     """A file of upright `pixels`, stored and described as `like` was."""
     pixels = like.orientation.stored(pixels)
     if like.grey:
-        luma = np.round(pixels[..., :3] @ _LUMA).astype(pixels.dtype)
+        luma = np.round(pixels[..., :3] @ LUMA).astype(pixels.dtype)
         pixels = np.dstack([luma, pixels[..., 3:]])
     return (_encode_png if FORMATS[suffix.lower()] == "PNG" else _encode_jpeg)(pixels, like)

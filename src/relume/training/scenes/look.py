@@ -9,12 +9,11 @@ import numpy as np
 import pyoidn
 from numpy.random import Generator
 
-from relume.arrays import Array
+from relume.arrays import LUMA, Array
 from relume.training.scenes.game import Camera, Shading
 from relume.training.scenes.mesh import unit
 from relume.training.scenes.tracer import Surface, Tracer
 
-_LUMA = np.array([0.2126, 0.7152, 0.0722], np.float32)
 _RAYS = 12  # per pixel
 _NEAR, _FAR = 36.0, 110.0  # reach of occlusion, in pixels at the depth of the surface
 
@@ -56,7 +55,7 @@ def _relief(surface: Surface, samples: int) -> Array:
     The height is the texture over its own blurred self. It has no geometric edges, so the model
     learns to deepen materials and to leave outlines without halos.
     """
-    ratio = (surface.albedo @ _LUMA + 0.004) / (surface.mean_albedo @ _LUMA + 0.004)
+    ratio = (surface.albedo @ LUMA + 0.004) / (surface.mean_albedo @ LUMA + 0.004)
     height = _shrink(0.55 * np.tanh(np.log(ratio) / 0.55) * surface.hit, samples)[..., 0]
     # Most of the weight is on forms a few pixels wide: lifting single pixels only adds grit.
     fine, broad = _blur(height, 0.8), _blur(height, 2.2)
@@ -86,7 +85,7 @@ def draw(
     frame = lit * baked + shine + glow + haze
 
     # Bounced light opens up what is dim, and the sky favours what faces it.
-    fill = 1 + 0.55 / (1 + (lit @ _LUMA / 0.05))[..., None]
+    fill = 1 + 0.55 / (1 + (lit @ LUMA / 0.05))[..., None]
     sky = 1 + 0.12 * _shrink(surface.normal[..., 1], samples)
     relief = _relief(surface, samples)
     gain = 1.25 * fill * sky * contact**2.2 * relief
