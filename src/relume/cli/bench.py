@@ -5,7 +5,7 @@ import re
 from dataclasses import asdict
 
 from relume.cli import console, options
-from relume.engines import usable_cores
+from relume.engines.cores import usable_cores
 from relume.errors import RelumeError, is_installed
 from relume.limits import check_size
 from relume.network.geometry import Size

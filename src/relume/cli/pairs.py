@@ -6,7 +6,7 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 
 from relume.cli import console, options
-from relume.engines import usable_cores
+from relume.engines.cores import usable_cores
 from relume.errors import require
 
 

@@ -8,7 +8,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from relume.cli import console, options
-from relume.frame.controls import Controls
+from relume.cli.controls import ControlFlags
 from relume.jobs.render import render_file
 
 
@@ -18,9 +18,7 @@ def render(
     *,
     output: Annotated[Path | None, Parameter(alias="-o", show_default=False)] = None,
     model: str = "default",
-    intensity: float = 1.0,
-    tone: float = 1.0,
-    structure: float = 1.0,
+    look: ControlFlags | None = None,
     motion: str = "auto",
     codec: Annotated[str | None, Parameter(show_default=False)] = None,
     seed: int = 0,
@@ -37,9 +35,6 @@ def render(
         input: A PNG, a JPEG or a video.
         output: Where to write. By default NAME.relume.EXT, beside the input.
         model: A shipped model's name, or a file: .safetensors, NVIDIA's DLL or its resource.
-        intensity: Strength of the whole edit, 0 to 2.
-        tone: Strength of broad light and shade, 0 to 1.
-        structure: Strength of fine relief, 0 to 1.
         motion: For video: auto or estimate (optical flow), or none (no history).
         codec: For video: h264, hevc, vp9 or ffv1. By default h264, and vp9 in .webm.
         seed: Seeds the network's noise.
@@ -52,7 +47,7 @@ def render(
         result = render_file(
             input,
             output,
-            controls=Controls(intensity=intensity, tone=tone, structure=structure),
+            controls=(look or ControlFlags()).controls(),
             model=model,
             motion=motion,
             codec=codec,

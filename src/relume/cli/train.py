@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from relume.cli import console, options
-from relume.engines import usable_cores
+from relume.engines.cores import usable_cores
 from relume.errors import RelumeError, require
 from relume.files import check_output
 from relume.training.pairs import PairSet

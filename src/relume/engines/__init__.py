@@ -3,6 +3,7 @@
 import os
 
 from relume.engines.base import Engine
+from relume.engines.cores import usable_cores
 from relume.errors import RelumeError, require
 from relume.limits import MAX_THREADS
 from relume.weights.load import load_model
@@ -14,10 +15,6 @@ _BACKENDS = ("auto", "native", "torch")
 
 def as_model(model: ModelSource) -> Model:
     return model if isinstance(model, Model) else load_model(model)
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def create_engine(
