@@ -1,4 +1,4 @@
-"""The state of a training run as one safetensors file. See docs/formats.md."""
+"""The state of a training run as one safetensors file. See docs/storage.md."""
 
 import json
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Pair sets on disk: `pairs.json`, and `<split>/input|target/<name>.png`. See docs/formats.md."""
+"""Pair sets on disk: `pairs.json`, and `<split>/input|target/<name>.png`. See docs/storage.md."""
 
 import json
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Relume's own model file: safetensors with the layout in its metadata. See docs/formats.md."""
+"""Relume's own model file: safetensors with the layout in its metadata. See docs/storage.md."""
 
 import json
 from pathlib import Path
