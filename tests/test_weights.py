@@ -11,7 +11,7 @@ from support import FIXTURES, relative_rms, small_model
 
 import relume
 from relume.network.layout import NVIDIA_31, NVIDIA_71
-from relume.weights import dll, e4m3, records, resource, store
+from relume.weights import dll, e4m3, load, records, resource, store
 
 
 def frame_records(named):
@@ -104,11 +104,23 @@ def test_wrong_records_are_named(records_31, change, cause):
 
 
 def test_our_format_round_trips(tmp_path):
-    model = replace(small_model(), credits="Zoë")
+    model = replace(small_model(), credits="Zoë", controls=frozenset({"tone", "style"}))
     store.save(model, tmp_path / "m.safetensors")
     loaded = relume.load_model(tmp_path / "m.safetensors")
     assert_same(loaded, model)
-    assert (loaded.name, loaded.credits) == (model.name, "Zoë")
+    assert (loaded.name, loaded.credits, loaded.controls) == (model.name, "Zoë", model.controls)
+
+
+def test_a_float_model_that_names_no_controls_has_tone_and_structure():
+    assert relume.load_model(FIXTURES / "model-v1.safetensors").controls == {"tone", "structure"}
+
+
+def test_a_bare_name_stands_for_the_highest_number(tmp_path, monkeypatch):
+    monkeypatch.setattr(load, "_SHIPPED", tmp_path)
+    for name in ("default-2", "default-10", "default-9", "fast-1"):
+        store.save(replace(small_model(), name=name), tmp_path / f"{name}.safetensors")
+    names = [relume.load_model(name).name for name in ("default", "fast", "default-2")]
+    assert names == ["default-10", "fast-1", "default-2"]
 
 
 def test_a_version_1_model_still_draws_the_same():
@@ -141,7 +153,7 @@ def test_other_files_are_refused(tmp_path, content, cause):
 
 
 def test_an_unknown_name_lists_the_shipped_ones():
-    with pytest.raises(relume.RelumeError, match="default, default-1"):
+    with pytest.raises(relume.RelumeError, match=r"default, default-\d"):
         relume.load_model("defualt")
 
 

@@ -8,7 +8,6 @@ from relume.weights import records, resource, store
 from relume.weights.model import Model
 
 _SHIPPED = Path(__file__).parent / "shipped"
-_ALIASES = {"default": "default-1"}
 _MAX_FOREIGN_BYTES = 1 << 30  # the largest known DLL has 266 MB
 
 
@@ -30,14 +29,20 @@ def _read(path: Path) -> Model:
     return records.decode(resource.split(dll.weight_resource(path.read_bytes())))
 
 
+def shipped_models() -> dict[str, Path]:
+    """By name. A name without its number, such as `default`, stands for the highest."""
+    paths = {path.stem: path for path in _SHIPPED.glob("*-[0-9]*.safetensors")}
+    oldest_first = sorted(paths, key=lambda name: (len(name), name))
+    return paths | {name.rpartition("-")[0]: paths[name] for name in oldest_first}
+
+
 def load_model(source: str | os.PathLike[str] = "default") -> Model:
     """Load a shipped model by name, or a file: a Relume model, NVIDIA's DLL or its resource."""
-    shipped = {path.stem: path for path in _SHIPPED.glob("*.safetensors")}
-    name = _ALIASES.get(source, source) if isinstance(source, str) else ""
-    path = shipped.get(name) or Path(source)
+    shipped = shipped_models()
+    path = shipped.get(source if isinstance(source, str) else "") or Path(source)
     try:
         if not path.is_file():
-            names = ", ".join(sorted([*_ALIASES, *shipped]))
+            names = ", ".join(sorted(shipped))
             raise RelumeError(f"It is neither a file nor a shipped model ({names}).")
         return _read(path)
     except (OSError, RelumeError) as error:

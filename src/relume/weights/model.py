@@ -14,6 +14,8 @@ from relume.weights import e4m3
 
 Precision = Literal["float", "fp8"]
 PRECISIONS: tuple[Precision, ...] = ("float", "fp8")
+BASIC_CONTROLS = frozenset({"tone", "structure"})
+ALL_CONTROLS = BASIC_CONTROLS | {"style", "skin", "auto_mask"}  # that a network can see
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,12 +28,15 @@ class Model:
     tensors: Mapping[str, Array] = field(repr=False)  # float32, float16, or uint8 E4M3 codes
     blend_scale: float = field(repr=False)  # caps the weight of the history
     credits: str = field(default="", repr=False)
+    controls: frozenset[str] = field(default=BASIC_CONTROLS, repr=False)  # it was trained for
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
             raise RelumeError(f"Its precision is {self.precision!r}, not one of {PRECISIONS}.")
         if not 0 <= self.blend_scale < float("inf"):
             raise RelumeError(f"Its blend scale is {self.blend_scale}, not a number from 0 up.")
+        if odd := sorted(self.controls - ALL_CONTROLS):
+            raise RelumeError(f"Its control {odd[0]!r} is not one of {sorted(ALL_CONTROLS)}.")
         shapes = parameter_shapes(self.layout)
         if odd := sorted(shapes.keys() ^ self.tensors.keys()):
             raise RelumeError(

@@ -11,7 +11,7 @@ from relume.errors import RelumeError
 from relume.network.geometry import round_up
 from relume.network.layout import NVIDIA_31, NVIDIA_71, Layout
 from relume.network.plan import FP8_MATRICES, Block, blocks_of
-from relume.weights.model import Model
+from relume.weights.model import ALL_CONTROLS, Model
 
 Bytes = bytes | memoryview
 Field = str | int  # a parameter's name, or a number of bytes that nothing reads
@@ -116,4 +116,4 @@ def decode(records: Mapping[str, Bytes]) -> Model:
                 tensors[block.key(field)] = _unpack(field, block.shapes()[field], data)
             start = end
     blend_scale = float(np.frombuffer(records[_blend_record(layout)], "<f2")[0])
-    return Model(network, "fp8", layout, tensors, blend_scale)
+    return Model(network, "fp8", layout, tensors, blend_scale, controls=ALL_CONTROLS)

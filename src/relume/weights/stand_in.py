@@ -6,7 +6,7 @@ from relume.arrays import Array
 from relume.network.layout import Layout
 from relume.network.plan import FP8_MATRICES, blocks_of
 from relume.weights import e4m3
-from relume.weights.model import Model
+from relume.weights.model import ALL_CONTROLS, Model
 
 # Nothing normalises the residual stream, so these gains and scales are what hold it level.
 _GAINS = {"w2": 0.5, "projection": 0.4, "up": 0.8, "down": 1.15, "adapter": 2.0}
@@ -34,4 +34,4 @@ def stand_in(layout: Layout, name: str = "stand-in", seed: int = 0) -> Model:
                     np.float16
                 )
             tensors[block.key(parameter)] = tensor
-    return Model(name, "fp8", layout, tensors, 0.75)
+    return Model(name, "fp8", layout, tensors, 0.75, controls=ALL_CONTROLS)

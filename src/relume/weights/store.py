@@ -10,7 +10,7 @@ import safetensors.numpy
 from relume.errors import RelumeError
 from relume.files import atomic_write
 from relume.network.layout import Layout
-from relume.weights.model import Model
+from relume.weights.model import ALL_CONTROLS, BASIC_CONTROLS, Model
 
 FORMAT, VERSION = "relume-model", 1
 
@@ -24,10 +24,17 @@ def save(model: Model, path: Path) -> None:
         "precision": model.precision,
         "blend_scale": repr(model.blend_scale),
         "credits": model.credits,
+        "controls": " ".join(sorted(model.controls)),
     }
     tensors = {key: np.ascontiguousarray(tensor) for key, tensor in model.tensors.items()}
     with atomic_write(path) as partial:
         partial.write_bytes(safetensors.numpy.save(tensors, metadata))
+
+
+def _controls(metadata: dict[str, str]) -> frozenset[str]:
+    if "controls" in metadata:
+        return frozenset(metadata["controls"].split())
+    return BASIC_CONTROLS if metadata["precision"] == "float" else ALL_CONTROLS
 
 
 def read(path: Path) -> Model:
@@ -48,6 +55,7 @@ def read(path: Path) -> Model:
                 tensors={key: file.get_tensor(key) for key in file.keys()},  # noqa: SIM118
                 blend_scale=float(metadata["blend_scale"]),
                 credits=metadata["credits"],
+                controls=_controls(metadata),
             )
     except KeyError as error:
         raise RelumeError(f"Its metadata lacks {error}.") from error
