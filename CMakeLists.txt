@@ -50,3 +50,7 @@ if(RELUME_X86)
 endif()
 
 install(TARGETS _kernels LIBRARY DESTINATION relume/engines/native)
+
+if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/native/exact/CMakeLists.txt)
+  add_subdirectory(native/exact)
+endif()

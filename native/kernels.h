@@ -41,12 +41,18 @@ struct Block {
   const float *up_scale, *skip_scale, *ffn_skip, *attention_skip, *head_scale;
 };
 
+enum class MaskBlend { none, mean, least, greatest };
+
 // What the lanes are made from: the twin of relume.engines.base.FrameInputs.
 struct Frame {
   const float *colour, *history, *confidence, *mask;
   int width, height;
   float tone, structure;
   uint32_t counter;
+  int style;
+  bool auto_mask;
+  float skin;
+  MaskBlend mask_blend;
 };
 
 struct Grid {

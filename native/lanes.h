@@ -48,6 +48,12 @@ INLINE int mirror(int position, int length) {
   return position < length ? position : reflected > 0 ? reflected : 0;
 }
 
+INLINE F blend_masks(MaskBlend mode, F automatic, F painted) {
+  if (mode == MaskBlend::mean) return (automatic + painted) * 0.5f;
+  if (mode == MaskBlend::least) return min(automatic, painted);
+  return mode == MaskBlend::greatest ? max(automatic, painted) : automatic;
+}
+
 // Makes one pixel's lanes for the 16 tokens of a quad; its first token has that pixel at (x, y).
 inline void make_lanes(const Frame& frame, int x, int y, int patch, float* rows) {
   // The frame's values are gathered into their own rows; the confidence borrows the last.
@@ -73,15 +79,20 @@ inline void make_lanes(const Frame& frame, int x, int y, int patch, float* rows)
       store(row(4 + c) + t, colour);
       store(row(7 + c) + t, history);
     }
-    const auto control = [&](int lane, float strength) {
-      store(row(lane) + t, round_half((frame.mask ? load(row(lane) + t) : splat(1)) * strength));
+    const auto masked = [&](int lane, float strength) {
+      return (frame.mask ? load(row(lane) + t) : splat(1)) * strength;
     };
-    control(11, frame.tone);
-    control(12, frame.structure);
+    const F structure = masked(12, frame.structure);
+    const auto found = [&](float strength) {  // what the automatic mask's lanes hold
+      if (!frame.auto_mask) return splat(-1);
+      return round_half(blend_masks(frame.mask_blend, splat(strength), structure));
+    };
     store(row(3) + t, splat(1));
-    store(row(10) + t, F{});
-    store(row(13) + t, splat(-1));
-    store(row(14) + t, splat(-1));
+    store(row(10) + t, splat(frame.style / 128.f));
+    store(row(11) + t, round_half(masked(11, frame.tone)));
+    store(row(12) + t, frame.auto_mask ? splat(1) : round_half(structure));
+    store(row(13) + t, found(frame.skin));
+    store(row(14) + t, found(frame.structure));
     store(row(15) + t, F{});
   }
 }

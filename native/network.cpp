@@ -97,9 +97,11 @@ struct BoundFrame {
 
   BoundFrame(const Input& colour, const std::optional<Input>& history,
              const std::optional<Input>& confidence, const std::optional<Input>& mask, float tone,
-             float structure, uint32_t counter)
+             float structure, uint32_t counter, int style, bool auto_mask, float skin,
+             int mask_blend)
       : arrays{colour, history, confidence, mask} {
     require(colour.ndim() == 3 && colour.size() > 0, "colour");
+    require(mask_blend >= 0 && mask_blend <= int(MaskBlend::greatest), "mask_blend");
     const int height = int(colour.shape(0)), width = int(colour.shape(1));
     frame = {shaped(colour, {height, width, 3}, "colour"),
              shaped(history, {height, width, 3}, "history"),
@@ -109,7 +111,11 @@ struct BoundFrame {
              height,
              tone,
              structure,
-             counter};
+             counter,
+             style,
+             auto_mask && (!mask || mask_blend),
+             skin >= 0 ? skin : structure,
+             mask ? MaskBlend(mask_blend) : MaskBlend::none};
   }
 };
 
@@ -240,9 +246,10 @@ void bind_network(nb::module_& m) {
                     std::map<std::string, Input>>());
   using Optional = const std::optional<Input>&;
   nb::class_<BoundFrame>(m, "Frame")
-      .def(nb::init<const Input&, Optional, Optional, Optional, float, float, uint32_t>(),
+      .def(nb::init<const Input&, Optional, Optional, Optional, float, float, uint32_t, int, bool,
+                    float, int>(),
            "colour"_a, "history"_a.none(), "confidence"_a.none(), "mask"_a.none(), "tone"_a,
-           "structure"_a, "counter"_a);
+           "structure"_a, "counter"_a, "style"_a, "auto_mask"_a, "skin"_a, "mask_blend"_a);
   nb::class_<Runner>(m, "Runner")
       .def(nb::init<const InstructionSet&, bool>())
       .def("block", &Runner::block, "pool"_a, "block"_a, "level"_a.noconvert(),

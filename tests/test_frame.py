@@ -76,6 +76,30 @@ def test_lanes():
     assert lanes.make_lanes(later, Size(8, 8))[0, 0, 7:13].tolist() == [*[1 / 64] * 3, 0, 0.5, 0]
 
 
+@pytest.mark.parametrize(
+    ("settings", "want"),
+    [
+        ({"style": 2, "skin": 1.0}, [2 / 128, 0.5, 0.125, -1, -1]),
+        ({"auto_mask": True, "mask": None}, [0, 1, 1, 0.5, 0.5]),
+        ({"auto_mask": True, "mask": None, "skin": np.nan, "mask_blend": 2}, [0, 1, 1, 0.5, 0.5]),
+        ({"auto_mask": True, "mask": None, "skin": 0.0}, [0, 1, 1, 0, 0.5]),
+        ({"auto_mask": True, "skin": 0.0}, [0, 0.5, 0.125, -1, -1]),
+        ({"mask_blend": 1}, [0, 0.5, 0.125, -1, -1]),
+        ({"auto_mask": True, "skin": 0.0, "mask_blend": 1}, [0, 0.5, 1, 0.0625, 0.3125]),
+        ({"auto_mask": True, "skin": 0.0, "mask_blend": 2}, [0, 0.5, 1, 0, 0.125]),
+        ({"auto_mask": True, "skin": 0.0, "mask_blend": 3}, [0, 0.5, 1, 0.125, 0.5]),
+    ],
+)
+def test_control_lanes(isa, settings, want):
+    mask = np.float32([[[1, 0.5, 0.25]]])
+    inputs = replace(FrameInputs(grey(0.5), mask=mask, structure=0.5), **settings)
+    made = lanes.make_lanes(inputs, Size(8, 8))
+    assert (made[..., 10:15] == want).all()
+    engine = relume.create_engine(small_model())
+    error = relative_rms(engine.run_frame(inputs), engine.run(made))
+    assert error < (0.01 if "bf16" in isa else 1e-4)
+
+
 @pytest.mark.parametrize("patch", [1, 2])
 @pytest.mark.parametrize("size", [(1, 1), (3, 50), (70, 45)])
 @pytest.mark.parametrize("without", [(), ("mask", "confidence"), ("history", "confidence")])

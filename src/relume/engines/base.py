@@ -24,6 +24,10 @@ class FrameInputs:
     tone: float = 1.0
     structure: float = 1.0
     counter: int = 0  # seeds the noise
+    style: int = 0
+    auto_mask: bool = False  # whether the network is to find the characters by itself
+    skin: float = -1.0  # their structure; negative or NaN means `structure`
+    mask_blend: int = 0  # with both masks: 0 lets `mask` win; 1 mean, 2 least, 3 greatest
 
     @property
     def size(self) -> Size:

@@ -1,5 +1,7 @@
 """The network's 16 input lanes, in NumPy. The native engine makes the same window by window."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from relume.arrays import Array
@@ -9,8 +11,13 @@ from relume.network.geometry import Size
 from relume.network.layout import LANES
 
 NOISE, COLOUR, HISTORY = slice(0, 3), slice(4, 7), slice(7, 10)
-ONE, TONE, STRUCTURE = 3, 11, 12
+ONE, STYLE, TONE, STRUCTURE = 3, 10, 11, 12
 AUTO_MASK = slice(13, 15)  # -1 while NVIDIA's automatic mask is off
+_MASK_BLENDS: dict[int, Callable[[Array, Array], Array]] = {
+    1: lambda first, second: (first + second) / 2,
+    2: np.minimum,
+    3: np.maximum,
+}
 
 
 def _half(values: Array) -> Array:
@@ -41,7 +48,16 @@ def make_lanes(frame: FrameInputs, field: Size) -> Array:
     lanes[..., HISTORY] = history
     mask = np.ones(3, np.float32) if frame.mask is None else frame.mask
     lanes[..., TONE] = _half(np.float32(frame.tone) * mask[..., 1])
-    lanes[..., STRUCTURE] = _half(np.float32(frame.structure) * mask[..., 2])
+    lanes[..., STYLE] = frame.style / 128
+    structure = np.float32(frame.structure) * mask[..., 2:]
+    if frame.auto_mask and (frame.mask is None or frame.mask_blend):
+        skin = frame.skin if frame.skin >= 0 else frame.structure
+        strengths = np.array([skin, frame.structure], np.float32)
+        if frame.mask is not None:
+            strengths = _MASK_BLENDS[frame.mask_blend](strengths, structure)
+        lanes[..., STRUCTURE], lanes[..., AUTO_MASK] = 1, _half(strengths)
+    else:
+        lanes[..., STRUCTURE] = _half(structure[..., 0])
     if field != frame.size:
         lanes = lanes[np.ix_(mirror(height, field.height), mirror(width, field.width))]
     x, y = np.arange(field.width)[None], np.arange(field.height)[:, None]

@@ -43,6 +43,10 @@ class Frame:
         tone: float,
         structure: float,
         counter: int,
+        style: int,
+        auto_mask: bool,
+        skin: float,
+        mask_blend: int,
     ) -> None: ...
 
 class Runner:

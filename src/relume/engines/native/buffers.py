@@ -18,6 +18,13 @@ def aligned(shape: tuple[int, ...]) -> Array:
     return memory[start : start + count].reshape(shape)
 
 
+def activation_bytes(plan: Plan, pack: int) -> int:
+    """What `Buffers` holds, and the keys and values of the global stage."""
+    levels = {block.level: plan.grids[block.level].area * block.width for block in plan.blocks}
+    between = max(plan.grids[b.level + 1].area * b.width for b in plan.blocks if b.entry == "up")
+    return 4 * (sum(levels.values()) // pack + between + 4 * levels[len(plan.grids) - 1])
+
+
 class Buffers:
     """All the memory that one plan needs.
 
