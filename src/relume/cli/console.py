@@ -27,11 +27,13 @@ class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if (message := record.getMessage()) not in self._said:
             self._said.add(message)
-            say(f"relume: warning: {message}")
+            say(f"relume: {'note' if record.levelno < logging.WARNING else 'warning'}: {message}")
 
 
 def show_warnings() -> None:
-    logging.getLogger("relume").handlers = [_Warnings()]
+    logger = logging.getLogger("relume")
+    logger.handlers = [_Warnings()]
+    logger.setLevel(logging.INFO)
 
 
 def _new_bar(label: str) -> "Progress":

@@ -9,6 +9,7 @@ from cyclopts import Parameter
 
 from relume.cli import console, options
 from relume.cli.controls import ControlFlags
+from relume.cli.video_flags import VideoFlags
 from relume.jobs.render import render_file
 
 
@@ -20,7 +21,8 @@ def render(
     model: str = "default",
     look: ControlFlags | None = None,
     motion: str = "auto",
-    codec: Annotated[str | None, Parameter(show_default=False)] = None,
+    video: VideoFlags | None = None,
+    quality: Annotated[int | None, Parameter(show_default=False)] = None,
     seed: int = 0,
     device: str = "auto",
     backend: str = "auto",
@@ -36,7 +38,7 @@ def render(
         output: Where to write. By default NAME.relume.EXT, beside the input.
         model: A shipped model's name, or a file: .safetensors, NVIDIA's DLL or its resource.
         motion: For video: auto or estimate (optical flow), or none (no history).
-        codec: For video: h264, hevc, vp9 or ffv1. By default h264, and vp9 in .webm.
+        quality: For lossy formats: 1 to 100. 100 is lossless where the format can be.
         seed: Seeds the network's noise.
         device: auto, cpu, or a PyTorch device such as cuda.
         backend: auto, native or torch.
@@ -50,7 +52,8 @@ def render(
             controls=(look or ControlFlags()).controls(),
             model=model,
             motion=motion,
-            codec=codec,
+            **asdict(video or VideoFlags()),
+            quality=quality,
             seed=seed,
             device=device,
             backend=backend,

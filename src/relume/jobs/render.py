@@ -1,6 +1,5 @@
 """Rendering one file into another."""
 
-import contextlib
 import functools
 import os
 import time
@@ -14,6 +13,7 @@ from relume.errors import RelumeError
 from relume.files import atomic_write, check_output
 from relume.frame.controls import Controls
 from relume.frame.renderer import Renderer
+from relume.jobs.video_options import VideoOptions
 from relume.media import codecs, images
 
 _MOTIONS: dict[str, Literal["estimate"] | None] = {
@@ -64,6 +64,10 @@ def render_file(
     model: ModelSource = "default",
     motion: str = "auto",
     codec: str | None = None,
+    quality: int | None = None,
+    start: float | str | None = None,
+    end: float | str | None = None,
+    deinterlace: bool = False,
     seed: int = 0,
     device: str = "auto",
     backend: str = "auto",
@@ -110,16 +114,20 @@ def render_file(
             pixels = renderer.render(picture.pixels, controls=controls)
             partial.write_bytes(images.encode(pixels, picture, target.suffix))
     else:
-        from relume.jobs.video import render_video  # PyAV is slow to import
-        from relume.media.video_reader import VideoReader
+        from relume.jobs.video import render_clip  # PyAV is slow to import
 
-        with contextlib.closing(VideoReader(source)) as reader:
-            encoding, renderer = codecs.choose(target, codec), prepare()
-            render = functools.partial(renderer.render, controls=controls, motion=_MOTIONS[motion])
-            with atomic_write(target, overwrite=overwrite) as partial:
-                frames = render_video(
-                    reader, partial, encoding, render, progress or (lambda *_: None)
-                )
+        renderer = prepare()
+        render = functools.partial(renderer.render, controls=controls, motion=_MOTIONS[motion])
+        frames = render_clip(
+            source,
+            target,
+            VideoOptions(
+                codec=codec, quality=quality, start=start, end=end, deinterlace=deinterlace
+            ),
+            lambda *_: render,
+            overwrite=overwrite,
+            progress=progress or (lambda *_: None),
+        )
     engine = renderer.engine
     return Result(
         output=target,

@@ -1,4 +1,4 @@
-"""Transfer functions and primaries. Linear 1 is diffuse white, which HDR signals put at 203 nits."""
+"""Transfer functions and primaries. Linear 1 is diffuse white: 203 nits in an HDR signal."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
