@@ -1,11 +1,16 @@
 """The per-pixel work around the network, in NumPy. `native.py` is its fast twin."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from relume.arrays import Array
 from relume.engines.base import Engine, FrameInputs
 from relume.frame.lanes import make_lanes
 from relume.network.geometry import field_size
+
+if TYPE_CHECKING:
+    from relume.frame.flow import Motion
 
 
 def catmull_rom(f: Array) -> tuple[Array, Array, Array, Array]:
@@ -44,6 +49,12 @@ class Pixels:
         """What the network is shown: RGB clamped to 0..1, with NaN as 0."""
         white = 1 if frame.dtype == np.float32 else np.iinfo(frame.dtype).max
         return np.clip(np.nan_to_num(frame[..., :3] / np.float32(white)), 0, 1)
+
+    def estimate_motion(self, previous: Array, current: Array) -> "Motion | None":
+        """By optical flow, or None if there is a cut."""
+        from relume.frame import flow  # OpenCV is slow to import, and stills do without it
+
+        return flow.estimate(previous, current)
 
     def reproject(self, history: Array, motion: Array) -> Array:
         """A Catmull-Rom filter reduced to five bilinear taps, which clamp to the edge."""
