@@ -1,5 +1,6 @@
 """A model: a layout and its parameters."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -49,6 +50,13 @@ class Model:
                 raise RelumeError(f"Tensor {key} is {tensor.dtype}, not float32, float16 or E4M3.")
             if e4m3.has_nan(tensor) if tensor.dtype == np.uint8 else not np.isfinite(tensor).all():
                 raise RelumeError(f"Tensor {key} holds NaN or infinity.")
+
+    def digest(self) -> str:
+        """A SHA-256 of all that decides the model's pictures."""
+        total = hashlib.sha256(repr((self.layout, self.precision, self.blend_scale)).encode())
+        for _, tensor in sorted(self.tensors.items()):
+            total.update(np.ascontiguousarray(tensor).data)
+        return total.hexdigest()
 
     def block_weights(self, block: Block, precision: Precision) -> dict[str, Array]:
         """One block's parameters in float32, as `precision` uses them."""

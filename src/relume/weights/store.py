@@ -15,10 +15,8 @@ from relume.weights.model import ALL_CONTROLS, BASIC_CONTROLS, Model
 FORMAT, VERSION = "relume-model", 1
 
 
-def save(model: Model, path: Path) -> None:
-    metadata = {
-        "format": FORMAT,
-        "version": str(VERSION),
+def metadata_of(model: Model) -> dict[str, str]:
+    return {
         "name": model.name,
         "layout": json.dumps(model.layout.to_dict()),
         "precision": model.precision,
@@ -26,9 +24,17 @@ def save(model: Model, path: Path) -> None:
         "credits": model.credits,
         "controls": " ".join(sorted(model.controls)),
     }
+
+
+def to_bytes(model: Model) -> bytes:
+    metadata = {"format": FORMAT, "version": str(VERSION)} | metadata_of(model)
     tensors = {key: np.ascontiguousarray(tensor) for key, tensor in model.tensors.items()}
+    return safetensors.numpy.save(tensors, metadata)
+
+
+def save(model: Model, path: Path) -> None:
     with atomic_write(path) as partial:
-        partial.write_bytes(safetensors.numpy.save(tensors, metadata))
+        partial.write_bytes(to_bytes(model))
 
 
 def _controls(metadata: dict[str, str]) -> frozenset[str]:

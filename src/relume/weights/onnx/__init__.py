@@ -1,0 +1,1 @@
+"""Writing a model as an ONNX graph. Needs the `onnx` extra, and no PyTorch."""
