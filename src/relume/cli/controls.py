@@ -1,25 +1,70 @@
 """The flags that set `Controls`."""
 
-from dataclasses import dataclass
+import dataclasses
+from typing import Annotated
 
 from cyclopts import Parameter
 
-from relume.frame.controls import Controls
+from relume.frame.controls import Controls, MaskBlend, Rect
 
 
-@Parameter(name="*")
-@dataclass(frozen=True, kw_only=True)
+@Parameter(name="*", group="Controls", show_default=False)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class ControlFlags:
     """
     Args:
-        intensity: Strength of the whole edit, 0 to 2.
-        tone: Strength of broad light and shade, 0 to 1.
-        structure: Strength of fine relief, 0 to 1.
+        preset: A TOML file, or subtle, natural, cinematic, portrait, photoreal or draft. Other
+            flags override it.
+        intensity: Strength of the whole edit, 0 to 2. By default 1.
+        tone: Strength of broad light and shade, 0 to 1. By default 1.
+        structure: Strength of fine relief, 0 to 1. By default 1.
+        style: 0 standard (the default), 1 natural, 2 cinematic.
+        skin: Structure on characters, 0 to 1. Turns the automatic mask on.
+        auto_mask: Have the network find the characters.
+        mask_blend: How --mask meets the automatic mask. By default it replaces it.
+        detail: Scales the fine part of the edit, 0 to 2. By default 1.
+        colour: Scales the broad part of the edit, 0 to 2. By default 1.
+        scale: Run the network at this times the frame's size, 0.1 to 4. Lower is faster.
+        working_size: Run the network with this many pixels on the longer side, times --scale.
+        passes: Run again on the result, 1 to 10 times in all.
+        wrap: The picture is a repeating texture, whose edges must still join.
+        seed: Seeds the network's noise. By default 0.
+        enabled: With --no-enabled, frames are copied without an edit.
+        reset: Start afresh at every frame: no history, and the same noise.
+        motion_scale: X Y: multiplies supplied motion. A negative number flips an axis.
+        rect: LEFT TOP WIDTH HEIGHT: render only this part. A size of 0 reaches to the edge.
+        mask_rect: The part of the mask to stretch over what is rendered.
+        motion_rect: The same for supplied motion.
+        ui_rect: The same for the UI picture.
     """
 
-    intensity: float = 1.0
-    tone: float = 1.0
-    structure: float = 1.0
+    preset: str | None = None
+    intensity: float | None = None
+    tone: float | None = None
+    structure: float | None = None
+    style: int | None = None
+    skin: float | None = None
+    auto_mask: Annotated[bool | None, Parameter(negative="--no-auto-mask")] = None
+    mask_blend: MaskBlend | None = None
+    detail: float | None = None
+    colour: Annotated[float | None, Parameter(alias="--color")] = None
+    scale: float | None = None
+    working_size: int | None = None
+    passes: int | None = None
+    wrap: Annotated[bool | None, Parameter(negative="--no-wrap")] = None
+    seed: int | None = None
+    enabled: Annotated[bool | None, Parameter(negative="--no-enabled")] = None
+    reset: Annotated[bool | None, Parameter(negative="--no-reset")] = None
+    motion_scale: tuple[float, float] | None = None
+    rect: Rect | None = None
+    mask_rect: Rect | None = None
+    motion_rect: Rect | None = None
+    ui_rect: Rect | None = None
 
     def controls(self) -> Controls:
-        return Controls(intensity=self.intensity, tone=self.tone, structure=self.structure)
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        if "preset" not in given:
+            return Controls(**given)
+        from relume.frame.presets import load_preset
+
+        return dataclasses.replace(load_preset(given.pop("preset")), **given)

@@ -1,29 +1,79 @@
 """From one frame to the next picture, with the history of a stream."""
 
 import logging
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
 
 from relume.arrays import Array
 from relume.engines import ModelSource, as_model, create_engine
-from relume.engines.base import FrameInputs
+from relume.engines.base import Engine, FrameInputs
 from relume.engines.native.engine import NativeEngine
 from relume.errors import RelumeError
-from relume.frame import checks
-from relume.frame.controls import Controls, breaks_history
+from relume.frame import checks, exact
+from relume.frame.canvas import Canvas
+from relume.frame.controls import Controls
+from relume.frame.grade import graded
+from relume.frame.guides import Guides, fitted_guides, rendered_part, size_of
 from relume.frame.native import NativePixels
 from relume.frame.reference import Pixels
+from relume.frame.steering import Steering, idle_controls, steer
 from relume.limits import SEEDS
+from relume.network.geometry import Size
+
+if TYPE_CHECKING:
+    from relume.frame.flow import Motion
 
 _log = logging.getLogger("relume")
 
 
 @dataclass(frozen=True)
 class _Past:
-    colour: Array  # the last input
-    neural: Array  # the last picture, before intensity
-    controls: Controls
+    watched: Array  # the last input, at the size at which motion is followed
+    neurals: list[Array]  # each pass's last picture, before grade and intensity
+    canvas: Canvas
+    steering: Steering
     frames: int  # since the last reset
+
+    def goes_on_with(self, canvas: Canvas, steering: Steering, passes: int) -> bool:
+        same_work = (self.canvas, len(self.neurals)) == (canvas, passes)
+        return same_work and not steering.differs_from(self.steering)
+
+
+def _pixels_for(engine: Engine) -> Pixels:
+    if engine.precision == "exact":
+        return exact.ExactPixels(engine)
+    return NativePixels(engine) if isinstance(engine, NativeEngine) else Pixels(engine)
+
+
+def _follow(pixels: Pixels, past: _Past, watched: Array, motion: Array | str) -> "Motion | None":
+    """The motion on the canvas, or None at a cut."""
+    from relume.frame import flow  # OpenCV is slow to import, and stills do without it
+
+    canvas = past.canvas
+    if isinstance(motion, str):
+        moved = pixels.estimate_motion(past.watched, watched)
+    else:
+        vectors = canvas.scale_motion(motion) if canvas.shrinks else motion
+        moved = flow.supplied(past.watched, watched, vectors)
+    if moved is None or canvas.is_source:
+        return moved
+    vectors = canvas.pad(canvas.scale_motion(moved.vectors))
+    return flow.Motion(vectors, canvas.shares(moved.confidence))
+
+
+def _finished(edit: Array, canvas: Canvas, controls: Controls, shares: Array | None) -> Array:
+    """From the edit on the canvas to the edit of the frame."""
+    edit = canvas.edit_at_source(edit)
+    if (controls.detail, controls.colour) != (1, 1):
+        from relume.frame.filters import reweighted
+
+        strengths = {"detail": controls.detail, "colour": controls.colour}
+        edit = reweighted(edit, **strengths, repeats=canvas.repeats)
+    if shares is not None:
+        edit *= shares[..., :1] > 0  # resizing and blurring spread it to pixels that were kept out
+    return edit
 
 
 class Renderer:
@@ -51,7 +101,9 @@ class Renderer:
         if (model.precision, engine.precision) == ("float", "fp8"):
             _log.warning("%s was trained for float precision; fp8 adds grain.", model.name)
         self.model_name, self._blend_scale, self._seed = model.name, model.blend_scale, seed
-        self._pixels = NativePixels(engine) if isinstance(engine, NativeEngine) else Pixels(engine)
+        self._trained, self._exact = model.controls, engine.precision == "exact"
+        self._pixels = _pixels_for(engine)
+        self._warned: set[str] = set()
         self._past: _Past | None = None
 
     def render(
@@ -61,6 +113,8 @@ class Renderer:
         controls: Controls | None = None,
         motion: Array | Literal["estimate"] | None = None,
         mask: Array | None = None,
+        ui: Array | None = None,
+        backbuffer: Array | None = None,
         reset: bool = False,
     ) -> Array:
         """Return a new array with the shape and type of `frame`.
@@ -69,52 +123,117 @@ class Renderer:
         motion: [H, W, 2] pixels, previous minus current, with y down; or "estimate" for optical
             flow. With None the history is not used.
         mask: [H, W] or [H, W, 3]. Red scales intensity, green tone and blue structure.
-        reset: start afresh, as also happens at a cut or when size, tone or structure change.
+        ui: the interface's opacity [H, W], or its picture [H, W, 4]. The edit fades under it.
+        backbuffer: the finished frame, interface included, where `frame` is the scene alone. With
+            `ui`, the scene's edit is added to it; without, it is rendered in place of `frame`.
+        reset: start afresh, as also happens at a cut, and when the size changes or a control does
+            that the network sees.
+
+        Motion, mask and UI may have any size with the frame's proportions.
         """
         frame = checks.checked_frame(frame)
         controls = Controls() if controls is None else controls
         if not isinstance(controls, Controls):
             raise RelumeError(f"controls is {controls!r}. Give a relume.Controls.")
-        if motion is not None and not (isinstance(motion, str) and motion == "estimate"):
-            motion = checks.checked_motion(motion, frame)
-        mask = None if mask is None else checks.checked_mask(mask, frame)
+        size = size_of(frame)
+        left, top, width, height = part = rendered_part(size, controls)
+        canvas = Canvas.fit(Size(width, height), controls)
         try:
-            return self._render(frame, controls, motion, mask, None if reset else self._past)
+            guides = fitted_guides(size, part, controls, motion, mask, ui)
+            base = frame if backbuffer is None else checks.checked_backbuffer(backbuffer, frame)
+            scene = base if guides.ui is None else frame
+            if not controls.enabled:
+                return self._skip(base)
+            if canvas.source == size:
+                return self._render(scene, base, canvas, controls, guides, reset)
+            inside, result = np.s_[top : top + height, left : left + width], base.copy()
+            cut = np.ascontiguousarray(scene[inside])
+            under = cut if base is scene else np.ascontiguousarray(base[inside])
+            result[inside] = self._render(cut, under, canvas, controls, guides, reset)
+            return result
         except MemoryError as error:
             raise RelumeError(
-                f"There is not enough memory for a {frame.shape[1]}x{frame.shape[0]} frame with "
-                f"{self.model_name}. Scale the frame down, or close other programs."
+                f"There is not enough memory for a {size} frame with {self.model_name}. "
+                "Lower --scale, or close other programs."
             ) from error
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            _log.warning("%s", message)
+
+    def _skip(self, base: Array) -> Array:
+        self._warn("enabled is off, so frames come back without an edit.")
+        self._past = None
+        if self._exact:
+            return exact.written(base / np.float32(checks.white_of(base)), base)
+        return base.copy()
 
     def _render(
         self,
-        frame: Array,
+        scene: Array,
+        base: Array,
+        canvas: Canvas,
         controls: Controls,
-        motion: Array | str | None,
-        mask: Array | None,
-        past: _Past | None,
+        guides: Guides,
+        reset: bool,
     ) -> Array:
-        pixels = self._pixels
-        colour = pixels.to_colour(frame)
-        if past and (past.colour.shape != colour.shape or breaks_history(past.controls, controls)):
+        """`base` with the edit that the network makes to `scene`."""
+        for message in idle_controls(controls, guides, self.model_name, self._trained):
+            self._warn(message)
+        if self._exact and (base[..., 3:] != checks.white_of(base)).any():
+            self._warn("Exact precision makes the output opaque, as the original does.")
+        pixels, past = self._pixels, None if reset or controls.reset else self._past
+        steering = steer(controls, self._trained, masked=guides.mask is not None)
+        if past and not past.goes_on_with(canvas, steering, controls.passes):
             past = None
-        history = confidence = None
-        if past and motion is not None:
-            from relume.frame import flow  # OpenCV is slow to import, and stills do without it
-
-            if isinstance(motion, str):
-                moved = flow.estimate(past.colour, colour)
-            else:
-                moved = flow.supplied(past.colour, colour, motion)
-            if moved:
-                history, confidence = pixels.reproject(past.neural, moved.vectors), moved.confidence
-            else:
-                past = None
+        colour = pixels.to_colour(scene)
+        scaled = canvas.scale(colour)
+        watched, moved = scaled if canvas.shrinks else colour, None
+        if past and guides.motion is not None:
+            moved = _follow(pixels, past, watched, guides.motion)
+            past = past if moved else None
         frames = past.frames if past else 0
-        strengths = float(controls.tone), float(controls.structure)
-        counter = (self._seed + frames) % SEEDS
-        inputs = FrameInputs(colour, history, confidence, mask, *strengths, counter)
-        neural = pixels.blend_history(inputs, pixels.head(inputs), self._blend_scale)
-        result = pixels.apply_edit(frame, inputs, neural, float(controls.intensity))
-        self._past = _Past(colour, neural, controls, frames + 1)
-        return result
+        first = FrameInputs(
+            canvas.pad(scaled),
+            confidence=moved.confidence if moved else None,
+            mask=canvas.shares(guides.mask),
+            counter=(self._seed + controls.seed + frames) % SEEDS,
+            **steering._asdict(),
+        )
+        shares = guides.edit_shares()
+        on_canvas = first.mask if guides.ui is None else canvas.shares(shares)
+        plain = canvas.is_source and base is scene and (controls.detail, controls.colour) == (1, 1)
+        direct = plain and controls.passes == 1  # then the one blend writes the result itself
+        picture, neurals = first.colour, []
+        for index in range(controls.passes):
+            inputs = replace(first, colour=picture)
+            if past and moved:
+                inputs = replace(
+                    inputs, history=pixels.reproject(past.neurals[index], moved.vectors)
+                )
+            neural, shown = self._pass(inputs, controls, under_ui=guides.ui is not None)
+            neurals.append(neural)
+            inputs = replace(inputs, mask=on_canvas)
+            picture = pixels.apply_edit(
+                base if direct else picture, inputs, shown, controls.intensity
+            )
+        if not direct:
+            if base is not scene:
+                colour = pixels.to_colour(base)
+            if not plain:
+                picture = _finished(picture - first.colour, canvas, controls, shares)
+                np.clip(np.add(picture, colour, out=picture), 0, 1, out=picture)
+            picture = pixels.apply_edit(base, FrameInputs(colour), picture, 1.0)
+        self._past = _Past(watched, neurals, canvas, steering, frames + 1)
+        return picture
+
+    def _pass(
+        self, inputs: FrameInputs, controls: Controls, *, under_ui: bool
+    ) -> tuple[Array, Array]:
+        """The next history, and the picture that the input is blended towards."""
+        neural = self._pixels.blend_history(inputs, self._pixels.head(inputs), self._blend_scale)
+        kept = exact.truncated(neural) if self._exact else neural
+        if controls.style and controls.tone:
+            return kept, graded(kept, controls.style, controls.tone)
+        return kept, kept if under_ui else neural
