@@ -1,0 +1,59 @@
+"""Reading and writing on threads of their own while the caller renders.
+
+Both keep the order of the items, hold at most `depth` of them, and raise a thread's error in the
+caller. Leaving the block, also on Ctrl-C, waits for the one item in progress and drops the rest.
+"""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_END: Any = object()
+
+
+@contextlib.contextmanager
+def _thread(name: str) -> Iterator[ThreadPoolExecutor]:
+    pool = ThreadPoolExecutor(1, name)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@contextlib.contextmanager
+def ahead(items: Iterable[T], depth: int) -> Iterator[Iterator[T]]:
+    """The same items, made before they are asked for."""
+    source = iter(items)
+
+    def made() -> Iterator[T]:
+        pending = deque(pool.submit(next, source, _END) for _ in range(depth))
+        while (item := pending.popleft().result()) is not _END:
+            pending.append(pool.submit(next, source, _END))
+            yield item
+
+    with _thread("relume-read") as pool:
+        yield made()
+
+
+@contextlib.contextmanager
+def behind(consume: Callable[[T], None], depth: int) -> Iterator[Callable[[T], None]]:
+    """A stand-in for `consume` that returns at once. All is consumed when the block succeeds."""
+    pending: deque[Future[None]] = deque()
+
+    def after(earlier: Future[None] | None, item: T) -> None:
+        if earlier:
+            earlier.result()  # nothing is written after a failure
+        consume(item)
+
+    def put(item: T) -> None:
+        while pending and (len(pending) >= depth or pending[0].done()):
+            pending.popleft().result()
+        pending.append(pool.submit(after, pending[-1] if pending else None, item))
+
+    with _thread("relume-write") as pool:
+        yield put
+        while pending:
+            pending.popleft().result()
