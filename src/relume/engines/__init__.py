@@ -1,16 +1,18 @@
 """Engines run the network. `create_engine` chooses one."""
 
 import os
+from typing import cast
 
 from relume.engines.base import Engine
 from relume.engines.cores import usable_cores
 from relume.errors import RelumeError, require
 from relume.limits import MAX_THREADS
 from relume.weights.load import load_model
-from relume.weights.model import PRECISIONS, Model
+from relume.weights.model import PRECISIONS, Model, Precision
 
 ModelSource = Model | str | os.PathLike[str]
 _BACKENDS = ("auto", "native", "torch")
+EXACT_PRECISIONS = ("exact", "exact-blackwell")  # as an RTX 40 sums, and as an RTX 50 does
 
 
 def as_model(model: ModelSource) -> Model:
@@ -28,20 +30,32 @@ def create_engine(
     """Prepare a model to run. By default: natively, in its own precision, on all cores."""
     if backend not in _BACKENDS:
         raise RelumeError(f"There is no backend {backend!r}. Choose from {', '.join(_BACKENDS)}.")
-    if precision is not None and precision not in PRECISIONS:
-        raise RelumeError(f"There is no precision {precision!r}. Choose {' or '.join(PRECISIONS)}.")
+    if precision not in (None, *PRECISIONS, *EXACT_PRECISIONS):
+        choices = ", ".join((*PRECISIONS, *EXACT_PRECISIONS))
+        raise RelumeError(f"There is no precision {precision!r}. Choose from {choices}.")
     threads = usable_cores() if threads is None else threads
     if not isinstance(threads, int) or not 1 <= threads <= MAX_THREADS:
         raise RelumeError(f"threads is {threads!r}. Give a whole number from 1 to {MAX_THREADS}.")
     device = "cpu" if device == "auto" else device
     if backend == "native" and device != "cpu":
         raise RelumeError(f"The native backend runs on the CPU. For {device!r}, choose 'torch'.")
+    on_torch = backend == "torch" or device != "cpu"
+    if precision in EXACT_PRECISIONS:
+        if on_torch:
+            raise RelumeError(
+                f"Only the native backend has {precision} precision, on the CPU. Leave the backend "
+                "and device out, or choose fp8."
+            )
+        from relume.engines.exact.engine import ExactEngine
+
+        return ExactEngine(as_model(model), precision, threads)
     model = as_model(model)
-    if backend == "torch" or device != "cpu":
+    rounding = cast(Precision, precision or model.precision)
+    if on_torch:
         require("torch", "torch")
         from relume.engines.torch.engine import TorchEngine
 
-        return TorchEngine(model, precision or model.precision, threads, device)
+        return TorchEngine(model, rounding, threads, device)
     from relume.engines.native.engine import NativeEngine
 
-    return NativeEngine(model, precision or model.precision, threads)
+    return NativeEngine(model, rounding, threads)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from relume.arrays import Array
-from relume.engines import ModelSource, as_model, create_engine
+from relume.engines import EXACT_PRECISIONS, ModelSource, as_model, create_engine
 from relume.engines.base import Engine, FrameInputs
 from relume.engines.native.engine import NativeEngine
 from relume.errors import RelumeError
@@ -42,7 +42,7 @@ class _Past:
 
 
 def _pixels_for(engine: Engine) -> Pixels:
-    if engine.precision == "exact":
+    if engine.precision in EXACT_PRECISIONS:
         return exact.ExactPixels(engine)
     return NativePixels(engine) if isinstance(engine, NativeEngine) else Pixels(engine)
 
@@ -98,10 +98,12 @@ class Renderer:
         self.engine = engine = create_engine(
             model, backend=backend, device=device, precision=precision, threads=threads
         )
-        if (model.precision, engine.precision) == ("float", "fp8"):
-            _log.warning("%s was trained for float precision; fp8 adds grain.", model.name)
+        if model.precision == "float" and engine.precision != "float":
+            _log.warning(
+                "%s was trained for float precision; %s adds grain.", model.name, engine.precision
+            )
         self.model_name, self._blend_scale, self._seed = model.name, model.blend_scale, seed
-        self._trained, self._exact = model.controls, engine.precision == "exact"
+        self._trained, self._exact = model.controls, engine.precision in EXACT_PRECISIONS
         self._pixels = _pixels_for(engine)
         self._warned: set[str] = set()
         self._past: _Past | None = None

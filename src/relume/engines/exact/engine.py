@@ -1,0 +1,41 @@
+"""Walking the plan with the original's own arithmetic."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from relume.arrays import Array
+from relume.engines.base import Engine
+from relume.engines.exact import _exact
+from relume.engines.exact.arithmetic import TensorCore
+from relume.engines.exact.block import ExactBlock
+from relume.engines.exact.team import Team
+from relume.network.plan import Block, Plan, blocks_of
+from relume.weights.model import Model
+
+RULES = {"exact": TensorCore(_exact.ada), "exact-blackwell": TensorCore(_exact.blackwell)}
+
+
+class ExactEngine(Engine):
+    backend, device = "native", "cpu"
+
+    def __init__(self, model: Model, precision: str, threads: int) -> None:
+        super().__init__(model, precision, threads)
+        self._steps = [ExactBlock(model, b, RULES[precision]) for b in blocks_of(model.layout)]
+
+    def walk(self, lanes: Array) -> Iterator[tuple[Block, Array, Array]]:
+        """Each block, its output [H, W, C] in E4M3 codes, and what it hands to the next."""
+        x = lanes
+        skips: dict[int | None, Array] = {}
+        with Team(self.threads) as team:
+            for step in self._steps:
+                with np.errstate(over="ignore", invalid="ignore"):
+                    z, x = step.run(team, x, skips.pop(step.block.skip, None))
+                if step.block.exit in ("pool", "down"):
+                    skips[step.block.index] = z
+                yield step.block, z, x
+
+    def _run(self, plan: Plan, lanes: Array) -> Array:
+        for _, _, handed_on in self.walk(lanes):
+            head = handed_on
+        return head.astype(np.float32)
