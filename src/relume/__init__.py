@@ -4,6 +4,7 @@ from relume.engines import create_engine
 from relume.engines.base import Engine
 from relume.errors import RelumeError
 from relume.frame.controls import Controls
+from relume.frame.presets import load_preset, save_preset
 from relume.frame.renderer import Renderer
 from relume.jobs.render import Result, render_file
 from relume.weights.load import load_model
@@ -18,5 +19,7 @@ __all__ = [
     "Result",
     "create_engine",
     "load_model",
+    "load_preset",
     "render_file",
+    "save_preset",
 ]

@@ -5,7 +5,7 @@ import signal
 
 from cyclopts import App, CycloptsError, Parameter
 
-from relume.cli import bench, eval, pairs, render, train
+from relume.cli import bench, convert, eval, inspect, pairs, render, train
 from relume.cli.console import say, show_warnings
 from relume.errors import RelumeError
 
@@ -18,10 +18,12 @@ app = App(
     suppress_keyboard_interrupt=False,
 )
 app.command(render.render, sort_key=0)
-app.command(bench.bench, sort_key=1)
-app.command(pairs.pairs, sort_key=2)
-app.command(train.train, sort_key=3)
-app.command(eval.eval, sort_key=4)
+app.command(inspect.inspect, sort_key=1)
+app.command(convert.convert, sort_key=2)
+app.command(bench.bench, sort_key=3)
+app.command(pairs.pairs, sort_key=4)
+app.command(train.train, sort_key=5)
+app.command(eval.eval, sort_key=6)
 
 
 def main() -> int:

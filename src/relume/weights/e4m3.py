@@ -1,17 +1,20 @@
 """E4M3, the 8-bit float of NVIDIA's weights and activations."""
 
+import functools
+
 import numpy as np
 
 from relume.arrays import Array
 
+_NAN = 0x7F
 _EXPONENT, _FRACTION = np.divmod(np.arange(128), 8)
 _MAGNITUDES = np.ldexp(_FRACTION + 8.0 * (_EXPONENT > 0), np.maximum(_EXPONENT, 1) - 10)
-_MAGNITUDES[127] = np.nan
+_MAGNITUDES[_NAN] = np.nan
 VALUES = np.concatenate([_MAGNITUDES, -_MAGNITUDES]).astype(np.float32)  # by code
 
 
 def has_nan(codes: Array) -> bool:
-    return bool(codes.max() == 0xFF or codes.view(np.int8).max() == 0x7F)
+    return bool(codes.max() == 0xFF or codes.view(np.int8).max() == _NAN)
 
 
 def nearest(values: Array) -> Array:
@@ -19,3 +22,18 @@ def nearest(values: Array) -> Array:
     values = np.clip(values, -448, 448).astype(np.float32)
     step = np.ldexp(np.float32(1), np.maximum(np.frexp(values)[1] - 4, -9))
     return np.round(values / step) * step
+
+
+@functools.cache
+def _codes_of_halves() -> Array:
+    table = np.full(1 << 16, _NAN, np.uint8)
+    table[VALUES.astype(np.float16).view(np.uint16)] = np.arange(256)
+    return table
+
+
+def codes(values: Array) -> Array:
+    """The code of each value, and a NaN code for a value that E4M3 does not have."""
+    with np.errstate(over="ignore"):
+        halves = values.astype(np.float16, copy=False)
+    found = _codes_of_halves().take(halves.view(np.uint16))
+    return found if halves is values else np.where(halves == values, found, _NAN)

@@ -1,32 +1,83 @@
-"""Opening a model by name or from a file, which is recognised by its content."""
+"""Opening a model by name, or from a file or folder, which is recognised by its content."""
 
+import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from relume.errors import RelumeError
-from relume.weights import records, resource, store
+from relume.weights import known, records, resource, store
+from relume.weights.container import Container, check_bytes, mapped, read_manifest, sha256
 from relume.weights.model import Model
 
 _SHIPPED = Path(__file__).parent / "shipped"
-_MAX_FOREIGN_BYTES = 1 << 30  # the largest known DLL has 266 MB
+_log = logging.getLogger("relume")
 
 
-def _read(path: Path) -> Model:
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        start = file.read(9)
-    declared = int.from_bytes(start[:8], "little")
-    if start[8:] == b"{" and declared < size:
-        return store.read(path)
-    if start[:2] != b"MZ" and (declared != size or not size):
-        raise RelumeError("It is cut short, or not a kind of file that holds weights.")
-    if size > _MAX_FOREIGN_BYTES:
-        raise RelumeError(f"It has {size} bytes, and the limit is {_MAX_FOREIGN_BYTES}.")
-    if declared == size:
-        return records.decode(resource.split(memoryview(path.read_bytes())))
+def _resource(path: Path, data: memoryview) -> Container:
+    return Container("resource", records.decode(resource.split(data)), path, sha256(data))
+
+
+def _dll(path: Path, network: str | None) -> Container:
     from relume.weights import dll
 
-    return records.decode(resource.split(dll.weight_resource(path.read_bytes())))
+    found = dll.weight_resources(mapped(path))
+    if network and network not in found:
+        raise RelumeError(f"It holds only {', '.join(found)}.")
+    networks = {name: known.RESOURCES[name] for name in found}
+    container = _resource(path, found[network or next(iter(found))])
+    return replace(container, kind="dll", networks=networks)
+
+
+def _safetensors(path: Path) -> Container:
+    with store.opened(path) as file:
+        format = (file.metadata() or {}).get("format", "")
+        if format == store.FORMAT:
+            return Container("relume", store.read(file), path)
+        from relume.weights import mlx
+
+        check_bytes("It", path.stat().st_size)
+        if format.endswith(mlx.PACKED_SUFFIX):
+            return mlx.read_packed(path, file)
+        if format.startswith(mlx.LOGICAL_PREFIX):
+            return mlx.read_logical(path, file)
+    raise RelumeError("It is a safetensors file, but not a Relume model or one of MLX-DLSS.")
+
+
+def _folder(folder: Path) -> Container:
+    from relume.weights import mlx, opendlss
+
+    manifest = read_manifest(folder)
+    if str(manifest.get("format")).startswith("opendlss-fp16"):
+        raise RelumeError("It is a cache that OpenDLSS-NR made from a model folder, not the model.")
+    if "stages" in manifest and "tensors" in manifest:
+        return opendlss.read(folder, manifest)
+    if "architecture" in manifest or os.path.lexists(folder / "weights.safetensors"):
+        return mlx.read_package(folder, manifest)
+    raise RelumeError("Its manifest.json is neither OpenDLSS-NR's nor MLX-DLSS's.")
+
+
+def _file(path: Path, network: str | None) -> Container:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        start = file.read(24)
+    declared = int.from_bytes(start[:8], "little")
+    if start[8:9] == b"{" and declared < size:
+        return _safetensors(path)
+    if (size and declared == size) or start[16:21] == b"block":
+        return _resource(path, memoryview(mapped(path)))
+    if start.startswith(b"MZ"):
+        return _dll(path, network)
+    if start.startswith(b"PK\3\4"):
+        from relume.weights import checkpoint
+
+        check_bytes("It", size)
+        return checkpoint.read(path)
+    if start.startswith(b"version https://git-lfs"):
+        raise RelumeError("It is a Git LFS pointer. Fetch the file itself with `git lfs pull`.")
+    if path.name == "manifest.json":
+        return _folder(path.parent.resolve())
+    raise RelumeError("It is cut short, or not a kind of file that holds weights.")
 
 
 def shipped_models() -> dict[str, Path]:
@@ -36,18 +87,61 @@ def shipped_models() -> dict[str, Path]:
     return paths | {name.rpartition("-")[0]: paths[name] for name in oldest_first}
 
 
-def load_model(source: str | os.PathLike[str] = "default") -> Model:
-    """Load a shipped model by name, or a file: a Relume model, NVIDIA's DLL or its resource."""
-    shipped = shipped_models()
-    path = shipped.get(source if isinstance(source, str) else "") or Path(source)
+def locate(source: str | os.PathLike[str]) -> tuple[Path, str | None]:
+    """The file or folder that `source` names, and the network that a `:71` or `:31` asks for."""
+    shipped, text = shipped_models(), os.fspath(source)
+    if isinstance(source, str) and source in shipped:
+        return shipped[source], None
+    if os.path.exists(text):  # noqa: PTH110 - pathlib raises for a name that is too long
+        return Path(text), None
+    name, _, blocks = text.rpartition(":")
+    if not os.path.exists(name):  # noqa: PTH110
+        names = ", ".join(sorted(shipped))
+        raise RelumeError(f"It is neither a file nor a shipped model ({names}).")
+    if f"nvidia-{blocks}" not in known.NETWORKS:
+        raise RelumeError(f"There is no network {blocks!r}. End the name with :71 or :31.")
+    return Path(name), f"nvidia-{blocks}"
+
+
+def _open(source: str | os.PathLike[str]) -> Container:
+    path, network = locate(source)
+    if not path.is_dir() and not path.is_file():
+        raise RelumeError("It is a device or a pipe, not a file.")
+    container = _folder(path.resolve()) if path.is_dir() else _file(path, network)
+    if network and known.NETWORKS[network] != container.model.layout:
+        raise RelumeError(f"It holds only {container.model.name}.")
+    return container
+
+
+def open_container(source: str | os.PathLike[str]) -> Container:
+    if not isinstance(source, str | os.PathLike):
+        raise RelumeError(f"The model is a {type(source).__name__}. Give a name or a path.")
     try:
-        if not path.is_file():
-            names = ", ".join(sorted(shipped))
-            raise RelumeError(f"It is neither a file nor a shipped model ({names}).")
-        return _read(path)
+        container = _open(source)
+    except MemoryError as error:
+        raise RelumeError(
+            f"There is not enough memory to load {os.fspath(source)}. Close other programs."
+        ) from error
     except (OSError, RelumeError) as error:
-        cause = f"{error.strerror}." if isinstance(error, OSError) else error
+        cause = f"{error.strerror or error}." if isinstance(error, OSError) else error
         raise RelumeError(
             f"Cannot load the model {os.fspath(source)}. {cause} Give a shipped model's name, or "
-            "an intact Relume .safetensors file, nvngx_dlssnr.dll or weight resource."
+            "an intact copy of weights in a form that `relume inspect --help` lists."
         ) from error
+    if (found := container.resource_sha256) and found not in known.RESOURCE_HASHES:
+        _log.warning(
+            "%s has the records of %s, but its weights have an unknown SHA-256, %s. They may be "
+            "from a newer build, fine-tuned or damaged.",
+            os.fspath(source),
+            container.model.name,
+            found,
+        )
+    return container
+
+
+def load_model(source: str | os.PathLike[str] = "default") -> Model:
+    """Load a shipped model by name, or weights from a file or folder: see docs/weights.md.
+
+    `:71` or `:31` after a DLL's name chooses one of its networks.
+    """
+    return open_container(source).model

@@ -30,6 +30,8 @@ class Model:
     blend_scale: float = field(repr=False)  # caps the weight of the history
     credits: str = field(default="", repr=False)
     controls: frozenset[str] = field(default=BASIC_CONTROLS, repr=False)  # it was trained for
+    # If it came from NVIDIA's records: their order, and each one's bytes that no engine reads.
+    unread: Mapping[str, bytes] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:

@@ -1,7 +1,10 @@
 """Relume's own model file: safetensors with the layout in its metadata. See docs/storage.md."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -13,6 +16,7 @@ from relume.network.layout import Layout
 from relume.weights.model import ALL_CONTROLS, BASIC_CONTROLS, Model
 
 FORMAT, VERSION = "relume-model", 1
+TensorFile = Any  # what `safetensors.safe_open` gives, which has no annotations
 
 
 def metadata_of(model: Model) -> dict[str, str]:
@@ -28,6 +32,8 @@ def metadata_of(model: Model) -> dict[str, str]:
 
 def to_bytes(model: Model) -> bytes:
     metadata = {"format": FORMAT, "version": str(VERSION)} | metadata_of(model)
+    if model.unread:
+        metadata["unread"] = json.dumps({name: data.hex() for name, data in model.unread.items()})
     tensors = {key: np.ascontiguousarray(tensor) for key, tensor in model.tensors.items()}
     return safetensors.numpy.save(tensors, metadata)
 
@@ -43,34 +49,37 @@ def _controls(metadata: dict[str, str]) -> frozenset[str]:
     return BASIC_CONTROLS if metadata["precision"] == "float" else ALL_CONTROLS
 
 
-def read(path: Path) -> Model:
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[TensorFile]:
+    """Any safetensors file. The library has checked that its tensors fill it and do not overlap."""
     try:
         with safetensors.safe_open(path, framework="np") as file:
-            metadata = file.metadata() or {}
-            if metadata.get("format") != FORMAT:
-                raise RelumeError("It is a safetensors file, but not a Relume model.")
-            if metadata["version"] != str(VERSION):
-                raise RelumeError(
-                    f"It has format version {metadata['version']!r}, and this Relume reads "
-                    f"version {VERSION}. Upgrade Relume."
-                )
-            return Model(
-                name=metadata["name"],
-                precision=metadata["precision"],
-                layout=Layout.from_dict(json.loads(metadata["layout"])),
-                tensors={key: file.get_tensor(key) for key in file.keys()},  # noqa: SIM118
-                blend_scale=float(metadata["blend_scale"]),
-                credits=metadata["credits"],
-                controls=_controls(metadata),
+            yield file
+    except safetensors.SafetensorError as error:
+        raise RelumeError(f"It is damaged or cut short ({str(error)[:200]}).") from error
+
+
+def read(file: TensorFile) -> Model:
+    metadata = file.metadata()
+    try:
+        if metadata["version"] != str(VERSION):
+            raise RelumeError(
+                f"It has format version {metadata['version']!r}, and this Relume reads "
+                f"version {VERSION}. Upgrade Relume."
             )
+        unread = json.loads(metadata.get("unread", "{}"))
+        return Model(
+            name=metadata["name"],
+            precision=metadata["precision"],
+            layout=Layout.from_dict(json.loads(metadata["layout"])),
+            tensors={key: file.get_tensor(key) for key in file.keys()},  # noqa: SIM118
+            blend_scale=float(metadata["blend_scale"]),
+            credits=metadata["credits"],
+            controls=_controls(metadata),
+            unread={name: bytes.fromhex(digits) for name, digits in unread.items()},
+        )
     except KeyError as error:
         raise RelumeError(f"Its metadata lacks {error}.") from error
     # NumPy has no BF16 or FP8, which safetensors reports as a TypeError or an AttributeError.
-    except (
-        safetensors.SafetensorError,
-        ValueError,
-        TypeError,
-        AttributeError,
-        RecursionError,
-    ) as error:
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise RelumeError(f"It is damaged ({error}).") from error

@@ -6,7 +6,6 @@ Letters in shapes: B pictures of H x W tokens with C channels; N groups of T tok
 
 import math
 
-import numpy as np
 from onnx import TensorProto
 
 from relume.arrays import Array
