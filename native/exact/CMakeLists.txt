@@ -1,8 +1,22 @@
 # A module of its own, so that no option chosen for speed can reach arithmetic that must not move.
-nanobind_add_module(_exact NOMINSIZE module.cpp)
-set(options -O3 -fno-fast-math -ffp-contract=off)
-if(MSVC)
-  list(TRANSFORM options PREPEND "/clang:")
+nanobind_add_module(_exact module.cpp)
+
+function(add_products name)
+  set(options -O3 -fno-fast-math -ffp-contract=off ${ARGN})
+  if(MSVC)
+    list(TRANSFORM options PREPEND "/clang:")
+  endif()
+  add_library(${name} OBJECT product.cpp)
+  target_compile_definitions(${name} PRIVATE RELUME_PRODUCT=${name})
+  target_compile_options(${name} PRIVATE ${options})
+  set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+  target_link_libraries(_exact PRIVATE ${name})
+endfunction()
+
+add_products(portable_product)
+if(RELUME_X86)
+  add_products(avx2_product -mavx2)
+  target_compile_definitions(_exact PRIVATE RELUME_X86)
 endif()
-target_compile_options(_exact PRIVATE ${options})
+
 install(TARGETS _exact LIBRARY DESTINATION relume/engines/exact)

@@ -1,19 +1,27 @@
-// Half precision and E4M3, in integer steps that give the same bits on every CPU.
+// Half precision and E4M3, in steps that give the same bits on every CPU.
+//
+// All of it has internal linkage, or the linker could hand AVX2 code to the portable caller.
 #pragma once
 
 #include <array>
 #include <cstdint>
 
 namespace relume::exact {
+namespace {
 
-using F = float __attribute__((vector_size(16)));
-using I = int32_t __attribute__((vector_size(16)));
+#if defined(__AVX2__)
+constexpr int kWidth = 8;
+#else
+constexpr int kWidth = 4;
+#endif
+using F = float __attribute__((vector_size(4 * kWidth)));
+using I = int32_t __attribute__((vector_size(4 * kWidth)));
 
 constexpr int32_t kSign = INT32_MIN, kExponent = 0x7F800000;
 constexpr int32_t kLeastNormalHalf = (127 - 14) << 23;
 
 inline I select(I mask, I yes, I no) { return (mask & yes) | (~mask & no); }
-inline F greater(F a, F b) { return F(select(a > b, I(a), I(b))); }
+inline F greater(F a, F b) { return a > b ? a : b; }
 inline F magnitude(F v) { return F(I(v) & ~kSign); }
 inline I is_finite(F v) { return (I(v) & kExponent) != kExponent; }
 
@@ -66,4 +74,5 @@ inline Operand operand(uint8_t e4m3) {
   return table[e4m3];
 }
 
+}  // namespace
 }  // namespace relume::exact

@@ -23,7 +23,7 @@ def _by_pillow(picture: Array, size: Size, kernel: Image.Resampling, repeats: bo
     result = np.empty((size.height, size.width, 3), np.float32)
     for channel in range(3):
         plane = Image.fromarray(wrap.padded(picture[..., channel], margin))
-        result[..., channel] = plane.resize(size, kernel, box)
+        result[..., channel] = np.asarray(plane.resize(size, kernel, box))
     return result
 
 

@@ -2,11 +2,9 @@
 
 import codecs
 import dataclasses
-import difflib
 import json
 import os
 import re
-import tomllib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -30,15 +28,21 @@ _KEYS = [field.name for field in dataclasses.fields(Controls)]
 
 
 def _nearest(word: str, choices: Iterable[str], kind: str) -> str:
+    import difflib
+
     names = list(choices)
     close = difflib.get_close_matches(word, names, n=1)
     return f"Did you mean {close[0]!r}?" if close else f"The {kind} are {', '.join(names)}."
 
 
 def _table(text: str) -> dict[str, Any]:
+    import tomllib  # here, as it would slow every start
+
     try:
         # No value depends on its case, and TOML itself would refuse True.
-        return tomllib.loads(text.lower())
+        table = tomllib.loads(text.lower())
+        repr(table)  # a number that is too long to show in a message fails here
+        return table
     except (ValueError, RecursionError) as error:
         number = re.search(r"at line (\d+)", str(error))
         line = text.rstrip().split("\n")[int(number[1]) - 1 if number else -1 :][:1]

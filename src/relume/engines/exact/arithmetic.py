@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from relume.arrays import Array
+from relume.engines.exact import _exact
 from relume.network import constants
 from relume.network.constants import KAPPA, LEAST_SQUARED_LENGTH
 from relume.weights import e4m3
@@ -96,7 +97,8 @@ def pool(z: Array) -> Array:
 class TensorCore:
     """Matrix products, as one generation of GPU sums them."""
 
-    accumulate: Callable[[Array, Array, Array], None]
+    blackwell: bool  # the RTX 50 series, and not Ada, the RTX 40
+    avx2: bool
 
     def __call__(self, x: Array, w: Array, start: Array | None = None, parts: int = 1) -> Array:
         """start + x w, in halves. x is [..., M, K], and w is [K, N] or has x's leading axes.
@@ -113,7 +115,8 @@ class TensorCore:
         bits = np.uint8 if x.dtype == np.uint8 else np.uint16
         b = np.ascontiguousarray(w).view(bits).reshape(-1, *w.shape[-2:])
         a = np.ascontiguousarray(x).view(bits).reshape(len(b), -1, x.shape[-1])
-        self.accumulate(a, b, result.view(np.uint16).reshape(len(b), -1, w.shape[-1]))
+        c = result.view(np.uint16).reshape(len(b), -1, w.shape[-1])
+        _exact.accumulate(a, b, c, self.blackwell, self.avx2)
         if x.dtype == np.float16:  # E4M3 saturates, so only a half can be infinite or NaN
             result[~np.isfinite(x).all(-1)] = np.nan
         return result

@@ -6,14 +6,13 @@ import numpy as np
 
 from relume.arrays import Array
 from relume.engines.base import Engine
-from relume.engines.exact import _exact
 from relume.engines.exact.arithmetic import TensorCore
 from relume.engines.exact.block import ExactBlock
 from relume.engines.exact.team import Team
+from relume.engines.native.engine import instruction_set
+from relume.errors import RelumeError
 from relume.network.plan import Block, Plan, blocks_of
 from relume.weights.model import Model
-
-RULES = {"exact": TensorCore(_exact.ada), "exact-blackwell": TensorCore(_exact.blackwell)}
 
 
 class ExactEngine(Engine):
@@ -21,7 +20,8 @@ class ExactEngine(Engine):
 
     def __init__(self, model: Model, precision: str, threads: int) -> None:
         super().__init__(model, precision, threads)
-        self._steps = [ExactBlock(model, b, RULES[precision]) for b in blocks_of(model.layout)]
+        product = TensorCore(precision == "exact-blackwell", avx2="avx" in instruction_set().name)
+        self._steps = [ExactBlock(model, block, product) for block in blocks_of(model.layout)]
 
     def walk(self, lanes: Array) -> Iterator[tuple[Block, Array, Array]]:
         """Each block, its output [H, W, C] in E4M3 codes, and what it hands to the next."""
@@ -36,6 +36,12 @@ class ExactEngine(Engine):
                 yield step.block, z, x
 
     def _run(self, plan: Plan, lanes: Array) -> Array:
-        for _, _, handed_on in self.walk(lanes):
-            head = handed_on
+        try:
+            for _, _, handed_on in self.walk(lanes):
+                head = handed_on
+        except MemoryError as error:
+            raise RelumeError(
+                f"There is not enough memory for a {plan.field} field in exact precision. "
+                "Scale the frame down, or choose fp8."
+            ) from error
         return head.astype(np.float32)
