@@ -74,6 +74,12 @@ def test_e4m3_agrees_with_pytorch():
     np.testing.assert_array_equal(e4m3.nearest(halves), want)
 
 
+@pytest.mark.parametrize("shape", [(1,), (3, 5), (302, 301)])
+def test_widening_is_a_look_up(shape):
+    codes = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8).T
+    np.testing.assert_array_equal(e4m3.widen(codes), e4m3.VALUES[codes])
+
+
 def test_only_e4m3_values_have_codes():
     codes = np.delete(np.arange(256, dtype=np.uint8), [0x7F, 0xFF])
     for dtype in (np.float16, np.float32):

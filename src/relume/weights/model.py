@@ -66,7 +66,7 @@ class Model:
         for name in block.shapes():
             tensor = self.tensors[block.key(name)]
             if tensor.dtype == np.uint8:
-                tensor = e4m3.VALUES.take(tensor)
+                tensor = e4m3.widen(tensor)
             elif precision == "fp8" and name in FP8_MATRICES:
                 tensor = e4m3.nearest(tensor)
             weights[name] = np.ascontiguousarray(tensor, np.float32)

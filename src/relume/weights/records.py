@@ -147,7 +147,7 @@ def _narrowed(key: str, values: Array, dtype: np.dtype[np.generic]) -> tuple[Arr
     """The nearest values of a record's type, and how many that changes."""
     if values.dtype == dtype:
         return values, 0
-    values = e4m3.VALUES.take(values) if values.dtype == np.uint8 else values
+    values = e4m3.widen(values) if values.dtype == np.uint8 else values
     with np.errstate(over="ignore"):
         nearest = e4m3.nearest(values) if dtype == np.uint8 else values.astype(dtype)
     if not np.isfinite(nearest).all():
