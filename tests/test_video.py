@@ -171,7 +171,7 @@ def test_a_clip_cut_short_is_refused_and_leaves_nothing(tmp_path, name, options,
 @pytest.mark.parametrize(
     ("clip", "name", "options", "cause"),
     [
-        ({"transfer": 16, "pixel_format": "yuv420p10le"}, "out.mp4", {}, "HDR"),
+        ({"transfer": 16, "pixel_format": "yuv420p10le"}, "out.mp4", {"codec": "vp9"}, "HDR"),
         ({}, "out.png", {}, "cannot be written as out.png"),
         ({}, "out.mp4", {"codec": "ffv1"}, "write .mkv"),
         ({}, "out.mp4", {"motion": "fast"}, "auto, estimate, none"),

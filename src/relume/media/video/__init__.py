@@ -1,0 +1,1 @@
+"""Video files, through PyAV. `reader` and `writer` are the two ends; `planes` lies between."""

@@ -1,0 +1,123 @@
+"""From an open file to its frames and its other streams' packets, as they are stored."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import av
+from av.container import InputContainer
+from av.format import Flags
+
+from relume.media.video import source
+from relume.media.video.clock import FrameClock, Splices
+from relume.media.video.traits import nominal_rate
+
+_LEAD = 20  # seconds read before a range, for the subtitles that are still showing
+_MOST_HELD = 600  # packets
+_log = logging.getLogger("relume")
+
+
+class Frame(NamedTuple):
+    picture: av.VideoFrame
+    follows: bool  # False if the frame before it is from another recording, or is missing
+
+
+class Decoder:
+    """Iterate it once. An empty packet ends each stream but the video.
+
+    Frames from before `start`, in seconds on the file's own clock, may be left out.
+    """
+
+    def __init__(
+        self, path: Path, file: InputContainer, stream: av.VideoStream, start: Fraction | None
+    ) -> None:
+        self._path, self._file, self._stream, self._start = path, file, stream, start
+        self._context = stream.codec_context
+        # FFmpeg's own VP8 and VP9 decoders drop transparency.
+        name = {"vp8": "libvpx", "vp9": "libvpx-vp9"}.get(self._context.name)
+        if name and {k.lower(): v for k, v in stream.metadata.items()}.get("alpha_mode") == "1":
+            self._context = av.VideoCodecContext.create(name, "r")
+        # Broadcast formats are made to be joined midway and to outlast glitches.
+        self._broadcast = Flags.ts_discont in Flags(file.format.flags & Flags.ts_discont.value)
+        rate = nominal_rate(stream)
+        self._clock = FrameClock(rate, stream.time_base or 1 / rate)
+        self._frames, self._follows, self._glitched = 0, True, False
+        self._restarts: list[int] = []  # the times from which frames belong to a new part
+        self.wants_frames = True
+
+    def _trouble(self, cause: str) -> None:
+        if not self._broadcast:
+            raise source.damaged(self._path, f"{cause}, after {self._frames} frames")
+        if not self._glitched:
+            _log.warning("The video has glitches (%s); what can be decoded is rendered.", cause)
+        self._glitched = True
+
+    def _is_early(self, time: int | None) -> bool:
+        start, tick = self._start, self._stream.time_base
+        return not (start is None or time is None or tick is None) and time * tick < start
+
+    def _decode(self, packet: "av.Packet[Any]") -> Iterator[Frame]:
+        try:
+            pictures = self._context.decode(packet)
+        except av.FFmpegError as error:
+            if not self._is_early(packet.pts):
+                self._trouble(error.strerror or "a broken frame")
+            self._follows = False
+            return
+        for picture in pictures:
+            if picture.is_corrupt and not self._is_early(picture.pts):
+                self._trouble("a broken frame")
+            self._clock.stamp(picture)
+            while self._restarts and (picture.pts or 0) >= self._restarts[0]:
+                del self._restarts[0]
+                self._follows = False
+            follows, self._follows = self._follows, True
+            self._frames += 1
+            yield Frame(picture, follows)
+
+    def _packets(self) -> Iterator["av.Packet[Any]"]:
+        indexed = any(name in self._file.format.name for name in ("mp4", "matroska"))
+        if indexed and self._start and self._start > _LEAD:
+            with contextlib.suppress(av.FFmpegError):  # then it is read from the beginning
+                self._file.seek(int((self._start - _LEAD) * av.time_base))
+        splices, end = Splices(), Fraction(0)
+        try:
+            for packet in self._file.demux():
+                if packet.is_corrupt and not self._is_early(packet.pts):
+                    self._trouble("a broken packet")
+                is_video = packet.stream.index == self._stream.index
+                if self._broadcast and splices.mend(packet) and is_video and packet.pts:
+                    self._restarts.append(packet.pts)
+                if packet.pts is not None and packet.time_base:
+                    end = max(end, (packet.pts + (packet.duration or 0)) * packet.time_base)
+                yield packet
+        except av.FFmpegError as error:
+            cause = f"{error.strerror}, after {self._frames} frames"
+            raise source.damaged(self._path, cause) from error
+        if self.wants_frames:
+            self._check_end(float(end))
+
+    def _check_end(self, end: float) -> None:
+        source.check_length(self._path, self._file)
+        declared = (self._file.duration or 0) / av.time_base
+        slack = 0.1 + 1.5 / float(self._stream.average_rate or 1)
+        if "matroska" in self._file.format.name and end < declared - slack:
+            raise source.damaged(self._path, f"it ends at {end:.1f} of {declared:.1f} seconds")
+
+    def __iter__(self) -> Iterator["Frame | av.Packet[Any]"]:
+        held: list[av.Packet[Any]] = []  # since the last key frame, while short of the start
+        for packet in self._packets():
+            if packet.stream.index != self._stream.index:
+                yield packet
+            elif self.wants_frames:
+                early = self._is_early(packet.pts)
+                if early and packet.is_keyframe:
+                    held.clear()
+                held.append(packet)
+                if not early or len(held) > _MOST_HELD:
+                    for due in held:
+                        yield from self._decode(due)
+                    held.clear()

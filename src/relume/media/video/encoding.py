@@ -1,0 +1,198 @@
+"""Choosing the codec and pixel format that keep the most of a video, before any work is done."""
+
+import logging
+import os
+from dataclasses import dataclass, replace
+
+import av
+
+from relume.errors import RelumeError
+from relume.media.codecs import CODECS, DEFAULT_QUALITY, LOSSLESS, Codec, Container
+from relume.media.video import pixel_formats as formats
+from relume.media.video import side_data
+from relume.media.video.pixel_formats import Coding, Samples
+from relume.media.video.traits import Traits, matrix_for_size
+
+_PASS_THROUGH = {"h264": "x264-params", "hevc": "x265-params", "av1": "svtav1-params"}
+_HDR_DEPTH = 10
+_MOST_THREADS = 8  # more would only hold more frames, while the network sets the pace
+_log = logging.getLogger("relume")
+
+
+@dataclass(frozen=True)
+class Encoding:
+    container: Container
+    codec: Codec
+    encoder: str
+    pixel_format: str  # as the encoder takes it
+    options: dict[str, str]
+    traits: Traits  # of the output
+    threads: int
+
+    def configure(self, context: av.VideoCodecContext) -> None:
+        traits = self.traits
+        context.width, context.height = traits.width, traits.height
+        context.pix_fmt, context.options = self.pixel_format, dict(self.options)
+        context.time_base, context.framerate = traits.time_base, traits.rate
+        context.colorspace, context.color_range = traits.coding.matrix, traits.coding.range
+        context.color_trc, context.color_primaries = traits.transfer, traits.primaries
+        context.field_order = traits.field_order
+        context.thread_count, context.thread_type = min(self.threads, _MOST_THREADS), "AUTO"
+        if traits.pixel_aspect:
+            context.sample_aspect_ratio = traits.pixel_aspect
+
+    def works(self) -> bool:
+        """Only opening an encoder tells for sure whether it takes a size and rate."""
+        context = av.VideoCodecContext.create(self.encoder, "w")
+        self.configure(context)
+        try:
+            context.open()
+            context.encode(None)
+        except av.FFmpegError:
+            return False
+        return True
+
+
+def _offers(codec: Codec, container: Container, lossless: bool) -> dict[Samples, tuple[str, str]]:
+    """What the codec can store, each with its encoder and pixel format."""
+    offers = {}
+    for encoder in (codec.encoder, *["libx264rgb"] * (codec.name == "h264")):
+        if encoder not in av.codecs_available:
+            continue
+        for layout in av.Codec(encoder, "w").video_formats or ():
+            samples = Samples.of(layout)
+            if layout.name not in (samples.planar_format, "bgr0", "bgra"):
+                continue
+            # Few players open the rest.
+            usual = samples.kind in ("420", "422", "444")
+            clear = codec.name in ("ffv1", "prores") or (
+                (codec.name, samples.kind) == ("vp9", "420") and container.is_matroska
+            )
+            # H.264's decoders give grey back as YUV, and in a range of their own choosing.
+            exact = lossless and (samples.kind != "grey" or codec.name == "ffv1")
+            if (usual or exact) and (clear or not samples.alpha):
+                offers[samples] = encoder, layout.name
+    return offers
+
+
+def _closest(traits: Traits, codec: Codec, offers: list[Samples], lossless: bool) -> Samples:
+    source, (across, down) = traits.samples, traits.samples.steps
+    if source.kind == "grey" or (source.kind == "rgb" and not lossless and codec.name != "prores"):
+        across, down = 2, 2  # the one that plays everywhere
+
+    def misfit(samples: Samples) -> tuple[float, ...]:
+        x, y = samples.steps
+        even_only = codec.name in ("h264", "hevc")
+        return (
+            even_only and bool(traits.width % x or traits.height % y),
+            samples.kind in ("rgb", "grey") and samples.kind != source.kind,
+            samples.alpha != source.alpha,
+            max(0, min(source.depth, 16) - samples.depth),
+            lossless and samples.kind != source.kind,
+            x > across or y > down,
+            abs(x * y - across * down),
+            samples.depth,
+        )
+
+    return min(offers, key=misfit)
+
+
+def _output_traits(source: Traits, codec: Codec, samples: Samples) -> Traits:
+    coding, location = source.coding, source.chroma_location
+    if source.samples.kind == "rgb" and samples.kind != "rgb":
+        wide = source.is_hdr or source.primaries == formats.BT2020
+        matrix = formats.BT2020 if wide else matrix_for_size(source.width, source.height)
+        coding, location = Coding(matrix, formats.LIMITED), "center"  # as the scaler makes it
+    if codec.name == "prores":
+        coding = replace(coding, range=formats.LIMITED)
+    location = location if samples.steps != (1, 1) else None
+    return replace(source, samples=samples, coding=coding, chroma_location=location)
+
+
+def _prores_profile(samples: Samples, quality: int) -> str:
+    if samples.kind == "444":
+        return "4444xq" if quality >= 90 else "4444"
+    return ("proxy", "lt", "standard", "hq", "hq")[quality // 25]
+
+
+def _options(codec: Codec, traits: Traits, quality: int) -> dict[str, str]:
+    options, parameters = dict(codec.options), side_data.encoder_parameters(traits, codec)
+    if quality == LOSSLESS and codec.lossless:
+        (parameters if codec.name in ("hevc", "av1") else options).update(codec.lossless)
+    elif codec.crf:
+        worst, best = codec.crf
+        options["crf"] = str(round(worst + (best - worst) * (quality - 1) / 98))
+    if codec.name == "prores":
+        options["profile"] = _prores_profile(traits.samples, quality)
+    if codec.name == "hevc":
+        options["a53cc"] = "1"
+        parameters["log-level"] = "none"
+    if traits.interlaced and codec.name in ("h264", "prores", "ffv1") and traits.height % 4 == 0:
+        options["flags"] = "+ildct"
+    if traits.chroma_location:
+        options["chroma_sample_location"] = traits.chroma_location
+    if parameters:
+        options[_PASS_THROUGH[codec.name]] = ":".join(f"{k}={v}" for k, v in parameters.items())
+    return options
+
+
+def _report(source: Traits, encoding: Encoding, quality: int | None) -> None:
+    name, before, after = encoding.codec.name, source.samples, encoding.traits.samples
+    if after.depth < before.depth:
+        if source.is_hdr and after.depth < _HDR_DEPTH:
+            raise RelumeError(
+                f"The video is HDR, and {name} holds only {after.depth} of its {before.depth} bits "
+                "here. Choose hevc or av1 with --codec."
+            )
+        _log.warning(
+            "%s holds %d bits, not %d. ffv1 keeps up to 16.", name, after.depth, before.depth
+        )
+    if before.alpha and not after.alpha:
+        _log.warning("The video's transparency is left out. prores, ffv1 and vp9 in .webm keep it.")
+    coarser = any(new > old for old, new in zip(before.steps, after.steps, strict=True))
+    if before.kind != "grey" and (coarser or (quality == LOSSLESS and after.kind != before.kind)):
+        _log.warning("The video's %s colour becomes %s. ffv1 keeps it.", before, after)
+    if name in ("h264", "hevc") and (source.width % 2 or source.height % 2):
+        _log.warning("An odd size needs %s colour, which some players cannot open.", after)
+    if encoding.traits.coding.range != source.coding.range and before.kind != "rgb":
+        _log.warning("%s has no full range, so the levels are scaled to the limited one.", name)
+    if quality == LOSSLESS and encoding.codec.lossless is None:
+        _log.warning("%s is never lossless; its best profile is used.", name)
+    if quality not in (None, LOSSLESS) and name == "ffv1":
+        _log.warning("ffv1 is always lossless, so the quality has no effect.")
+
+
+def choose(
+    source: Traits, container: Container, name: str | None, quality: int | None, threads: int
+) -> Encoding:
+    """Without a name, the container's first codec that keeps the depth and the transparency."""
+    os.environ.setdefault("SVT_LOG", "0")  # the AV1 encoder has no other way to be quiet
+    candidates = []
+    for codec in (CODECS[known] for known in ([name] if name else container.codecs)):
+        lossless = codec.lossless is not None and (quality == LOSSLESS or codec.name == "ffv1")
+        if offers := _offers(codec, container, lossless):
+            samples = _closest(source, codec, list(offers), lossless)
+            traits = _output_traits(source, codec, samples)
+            options = _options(codec, traits, quality or DEFAULT_QUALITY)
+            candidates.append(
+                Encoding(container, codec, *offers[samples], options, traits, threads)
+            )
+
+    def loss(encoding: Encoding) -> tuple[int, ...]:
+        before, after = source.samples, encoding.traits.samples
+        return (
+            before.alpha and not after.alpha,
+            quality == LOSSLESS and (after.kind != before.kind or encoding.codec.lossless is None),
+            max(0, before.depth - after.depth),
+            source.is_hdr and encoding.codec.name == "h264",  # few players show its HDR
+        )
+
+    for encoding in sorted(candidates, key=loss):
+        if encoding.works():
+            _report(source, encoding, quality)
+            return encoding
+    raise RelumeError(
+        f"{name or ' or '.join(container.codecs)} cannot encode {source.width}x{source.height} "
+        f"frames at {float(source.rate):.4g} a second. Choose another --codec: ffv1, in .mkv, "
+        "takes the most."
+    )

@@ -1,0 +1,140 @@
+"""Writing a video that is like its source in all but the look of its frames."""
+
+import contextlib
+import logging
+import math
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import av
+from av.stream import Disposition
+from av.video.frame import PictureType
+
+from relume.media.video import matroska, side_data, tags
+from relume.media.video.encoding import Encoding
+from relume.media.video.reader import VideoReader
+from relume.media.video.source import file_url
+from relume.media.video.tracks import Track, add_track
+
+_log = logging.getLogger("relume")
+
+
+def _movie_timescale(source: VideoReader, tick: Fraction) -> int:
+    """MP4 states when each track starts in these units, and chapters in 31 bits of them."""
+    ticks = [tick, *(stream.time_base for stream in source.file.streams.audio)]
+    exact = math.lcm(1000, *(each.denominator for each in ticks if each))
+    seconds = (source.file.duration or 0) // av.time_base + 1 if source.file.chapters() else 1
+    return next((n for n in (exact, tick.denominator) if 1000 <= n < 2**30 / seconds), 1000)
+
+
+class VideoWriter:
+    """Settles on creation what it cannot keep, and says so. Call `finish`, and always `close`."""
+
+    def __init__(self, path: Path, source: VideoReader, encoding: Encoding) -> None:
+        self._path, self._encoding, self._traits = path, encoding, encoding.traits
+        self._durations: dict[int, int] = {}  # by timestamp, while the encoder holds the frame
+        self._tracks: dict[int, Track] = {}
+        self._frames = 0
+        container = encoding.container
+        # PyAV cannot tell Matroska's muxer the shape of the pixels, so `finish` does.
+        self._reshapes = container.is_matroska and self._traits.pixel_aspect not in (None, 1)
+        file_tags = tags.current(source.file.metadata)
+        options = self._matroska_options() if container.is_matroska else self._mp4_options(source)
+        # The muxer would otherwise shift all streams to make the earliest timestamp zero.
+        options["avoid_negative_ts"] = "disabled"
+        if encoding.codec.crf is None:  # large packets that come at once: hold few for interleaving
+            options["max_interleave_delta"] = str(av.time_base)
+        self._file = av.open(file_url(path), "w", container.format, container_options=options)
+        with contextlib.ExitStack() as failure:
+            failure.callback(self.close)
+            for stream in source.file.streams:
+                if stream.index == source.stream.index:
+                    self._video = self._add_video(source.stream)
+                elif track := add_track(self._file, container, source, stream):
+                    self._tracks[stream.index] = track
+            self._file.metadata.update(file_tags)
+            self._settle_timecode(source)
+            self._file.set_chapters(source.span.chapters(source.file.chapters()))
+            self._file.start_encoding()
+            failure.pop_all()
+        self._check_clock(source.first_time)
+
+    def _matroska_options(self) -> dict[str, str]:
+        return {"default_mode": "passthrough", "write_crc32": str(int(not self._reshapes))}
+
+    def _mp4_options(self, source: VideoReader) -> dict[str, str]:
+        flags = "+faststart+write_colr" + "+prefer_icc" * ("ICC_PROFILE" in self._traits.side_data)
+        if unusual := tags.unusual_for_mp4(tags.current(source.file.metadata)):
+            if any(Disposition.attached_pic in s.disposition for s in source.file.streams):
+                _log.warning(
+                    "Beside cover art, the output may lose the tags %s.", ", ".join(unusual)
+                )
+            else:
+                flags += "+use_metadata_tags"
+        timescale = _movie_timescale(source, self._traits.time_base)
+        # The boxes for 360-degree and stereo video count as unofficial.
+        return {"movflags": flags, "movie_timescale": str(timescale), "strict": "unofficial"}
+
+    def _add_video(self, source: av.VideoStream) -> av.VideoStream:
+        encoding = self._encoding
+        video = self._file.add_stream(encoding.encoder, self._traits.rate)
+        assert isinstance(video, av.VideoStream)
+        side_data.carry(self._traits, video, encoding.codec, encoding.container)
+        encoding.configure(video.codec_context)
+        video.time_base = self._traits.time_base
+        if encoding.codec.name == "hevc" and not encoding.container.is_matroska:
+            video.codec_context.codec_tag = encoding.codec.tag  # Apple's players need this one
+        tags.copy_stream_tags(source, video, encoding.container)
+        if self._reshapes:
+            video.metadata["title"] = video.metadata.get("title", "") + matroska.ROOM
+        return video
+
+    def _settle_timecode(self, source: VideoReader) -> None:
+        """A timecode counts frames from the source's first."""
+        if source.span.start is None and not source.deinterlaces:
+            return
+        holders = (self._file.metadata, *(stream.metadata for stream in self._file.streams))
+        stale = [(each, key) for each in holders for key in each if key.lower() == "timecode"]
+        for holder, key in stale:
+            del holder[key]
+        if stale:
+            _log.warning("The timecode no longer fits the frames, so it is left out.")
+
+    def _check_clock(self, first: Fraction) -> None:
+        tick, traits = self._video.time_base or Fraction(1), self._traits
+        if traits.time_base % tick and (first % tick or (1 / traits.rate) % tick):
+            _log.warning("The container rounds timestamps to %g ms.", float(tick * 1000))
+
+    def write_frame(self, frame: av.VideoFrame) -> None:
+        """Add a frame from `Planes`, at the time that it carries."""
+        frame.pict_type = PictureType.NONE  # or the encoder would copy the source's key frames
+        self._durations[frame.pts or 0] = frame.duration
+        self._frames += 1
+        self._encode(frame)
+
+    def _encode(self, frame: av.VideoFrame | None) -> None:
+        for packet in self._video.encode(frame):
+            packet.duration = self._durations.pop(packet.pts or 0, 0)
+            if frame is None and self._frames <= 2:  # x265 leaves these times uninitialised
+                packet.dts = packet.pts
+            self._file.mux(packet)
+
+    def write_packet(self, packet: "av.Packet[Any]") -> None:
+        if packet.size and (track := self._tracks.get(packet.stream.index)):
+            self._file.mux(track.convert(packet))
+
+    def finish(self) -> None:
+        self._encode(None)
+        for track in self._tracks.values():
+            self._file.mux(track.finish())
+        self._file.close()
+        if self._reshapes:
+            traits, (left, top, right, bottom) = self._traits, self._traits.crop
+            shape = Fraction(traits.width - left - right, traits.height - top - bottom)
+            aspect = (shape * (traits.pixel_aspect or 1)).limit_denominator(100_000)
+            matroska.set_display_aspect(self._path, aspect)
+
+    def close(self) -> None:
+        with contextlib.suppress(av.FFmpegError):
+            self._file.close()
