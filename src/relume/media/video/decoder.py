@@ -42,6 +42,8 @@ class Decoder:
             self._context = av.VideoCodecContext.create(name, "r")
         # Broadcast formats are made to be joined midway and to outlast glitches.
         self._broadcast = Flags.ts_discont in Flags(file.format.flags & Flags.ts_discont.value)
+        # AVI has only the times of decoding, and for these codecs FFmpeg guesses the rest wrongly.
+        self._guessed = file.format.name == "avi" and self._context.name in ("h264", "hevc")
         rate = nominal_rate(stream)
         self._clock = FrameClock(rate, stream.time_base or 1 / rate)
         self._frames, self._follows, self._glitched = 0, True, False
@@ -60,6 +62,8 @@ class Decoder:
         return not (start is None or time is None or tick is None) and time * tick < start
 
     def _decode(self, packet: "av.Packet[Any]") -> Iterator[Frame]:
+        if self._guessed:
+            packet.pts = None
         try:
             pictures = self._context.decode(packet)
         except av.FFmpegError as error:

@@ -152,7 +152,11 @@ def _report(source: Traits, encoding: Encoding, quality: int | None) -> None:
     coarser = any(new > old for old, new in zip(before.steps, after.steps, strict=True))
     if before.kind != "grey" and (coarser or (quality == LOSSLESS and after.kind != before.kind)):
         _log.warning("The video's %s colour becomes %s. ffv1 keeps it.", before, after)
-    if name in ("h264", "hevc") and (source.width % 2 or source.height % 2):
+    if (
+        name in ("h264", "hevc")
+        and (source.width | source.height) % 2
+        and after.kind != before.kind
+    ):
         _log.warning("An odd size needs %s colour, which some players cannot open.", after)
     if encoding.traits.coding.range != source.coding.range and before.kind != "rgb":
         _log.warning("%s has no full range, so the levels are scaled to the limited one.", name)
@@ -189,6 +193,8 @@ def choose(
 
     for encoding in sorted(candidates, key=loss):
         if encoding.works():
+            if encoding is not candidates[0]:
+                _log.info("The codec is %s, which suits this video best.", encoding.codec.name)
             _report(source, encoding, quality)
             return encoding
     raise RelumeError(

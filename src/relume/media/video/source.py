@@ -16,16 +16,10 @@ from relume.media.video import matroska
 # FFmpeg also opens pictures and text files as if they were video.
 _NOT_VIDEO = {"image2", "gif", "apng", "tty", "ico", "bin", "xbin", "adf", "idf", "webp_anim"}
 _PICTURE_BRANDS = {"avif", "heic", "heix", "mif1"}
-_LOCAL = {
-    "protocol_whitelist": "file",
-    # A playlist with no end mark is played from its start, and not waited on.
-    "live_start_index": "0",
-    "max_reload": "1",
-    "m3u8_hold_counters": "1",
-}
+_LOCAL = {"protocol_whitelist": "file"}
 NO_DECODERS = {"codec_whitelist": "none"}
 _PLAYLIST_BYTES = 1 << 24
-_ENTRY = re.compile(rb'^[ \t]*([^#\s].*?)\s*$|^#EXT-X-(?!KEY).*\bURI="([^"]*)"', re.MULTILINE)
+_ENTRY = re.compile(rb'^[ \t]*([^#\s][^\r\n]*)|^#EXT-X-(?!KEY).*\bURI="([^"]*)"', re.MULTILINE)
 
 
 def file_url(path: Path) -> str:
@@ -53,14 +47,21 @@ def _check_playlist(path: Path, seen: set[str]) -> None:
         if os.path.realpath(path) in seen or file.read(7) != b"#EXTM3U":
             return
         seen.add(os.path.realpath(path))
-        entries = _ENTRY.findall(file.read(_PLAYLIST_BYTES))
-    for name in dict.fromkeys(os.fsdecode(line or uri) for line, uri in entries):
+        text = file.read(_PLAYLIST_BYTES)
+    for name in dict.fromkeys(
+        os.fsdecode(line.rstrip() or uri) for line, uri in _ENTRY.findall(text)
+    ):
         if not os.path.isfile(path.parent / name) or "://" in name:  # noqa: PTH113
             raise RelumeError(
                 f"The playlist {path} names {name[:200]}, which is not a local file. "
                 "Relume opens no connections: save the video first, and give that file."
             )
         _check_playlist(path.parent / name, seen)
+    if b"#EXTINF" in text and b"#EXT-X-ENDLIST" not in text:  # FFmpeg would wait for more
+        raise RelumeError(
+            f"The playlist {path} is of a recording that has not ended. "
+            "If it is whole, add the line #EXT-X-ENDLIST to it."
+        )
 
 
 def _open(path: Path, options: dict[str, str]) -> tuple[InputContainer, av.VideoStream]:

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import av
 from av.container import OutputContainer
-from av.stream import Discard, Stream
+from av.stream import Discard, Disposition, Stream
 from av.subtitles.stream import SubtitleStream
 
 from relume.media.codecs import Container
@@ -103,8 +103,9 @@ def _fits(container: Container, add: Callable[[OutputContainer], Track], source:
 
 
 def _describe(stream: Stream) -> str:
+    kind = "cover art" if Disposition.attached_pic in stream.disposition else stream.type
     named = stream.metadata.get("filename") or stream.metadata.get("title") or stream.language
-    return f'the "{named}" ' * (named not in (None, "und")) + f"{stream.type} stream {stream.index}"
+    return f'the "{named}" ' * (named not in (None, "und")) + f"{kind} stream {stream.index}"
 
 
 def _is_rewritten(stream: Stream, reader: VideoReader) -> bool:

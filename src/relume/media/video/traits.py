@@ -70,6 +70,13 @@ def matrix_for_size(width: int, height: int) -> int:
     return formats.BT709 if width >= 1280 or height > 576 else formats.BT601
 
 
+def _foreign_colour(kind: str) -> RelumeError:
+    return RelumeError(
+        f"The video's colour is {kind}, which Relume cannot turn into RGB. "
+        "Export it as SDR, HDR10 or HLG first."
+    )
+
+
 def coding_of(frame: av.VideoFrame, guess: int) -> Coding:
     kind, matrix = Samples.of(frame.format).kind, frame.colorspace
     if kind == "rgb":
@@ -79,10 +86,7 @@ def coding_of(frame: av.VideoFrame, guess: int) -> Coding:
     elif matrix <= 3 and matrix != formats.BT709:
         matrix = guess
     elif matrix not in formats.MATRICES and matrix != formats.YCGCO:
-        raise RelumeError(
-            f"The video's colour matrix is number {matrix} of ITU-T H.273, such as ICtCp or Dolby "
-            "Vision's own, which Relume cannot turn into RGB. Export it as HDR10 or HLG first."
-        )
+        raise _foreign_colour(f"coded by matrix {matrix} of ITU-T H.273")
     full = kind == "grey" or frame.format.name.startswith("yuvj")
     return Coding(matrix, frame.color_range or (formats.FULL if full else formats.LIMITED))
 
@@ -113,6 +117,8 @@ def read_traits(stream: av.VideoStream, first: av.VideoFrame) -> Traits:
         reason = f"size suggests {name}" if name else "other tags suggest BT.2020"
         _log.warning("The video does not name its colour matrix; its %s.", reason)
     side_data = {kind.name: bytes(data) for kind, data in first.side_data.items()}
+    if "DOVI_RPU_BUFFER" in side_data and first.color_trc == formats.UNSPECIFIED:
+        raise _foreign_colour("Dolby Vision's own, with no HDR10 or HLG beneath it")
     location, crop = matroska.siting_and_crop(stream)
     field_order, rate = stream.codec_context.field_order, nominal_rate(stream)
     return Traits(
