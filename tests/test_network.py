@@ -60,8 +60,10 @@ def test_activation_and_exponentials():
     want = [0, 0, -0.447266, -0.50293, 0.552246, 1.286133, 3.130859, 7.15625, 14.3125]
     assert got == pytest.approx(want, abs=1e-3)
     ends = torch.tensor([-100.0, 100])
-    assert functions.window_exp(ends).tolist() == pytest.approx([2**-14, 2 ** (583 / 32 - 15)])
-    assert functions.global_exp(ends).log2().tolist() == pytest.approx(
+    assert functions.bounded_exp(ends, functions.WINDOW_EXP).tolist() == pytest.approx(
+        [2**-14, 2 ** (583 / 32 - 15)]
+    )
+    assert functions.bounded_exp(ends, functions.GLOBAL_EXP).log2().tolist() == pytest.approx(
         [450 / 64 - 15, 1001 / 64 - 15]
     )
 

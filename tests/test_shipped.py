@@ -8,7 +8,8 @@ from PIL import Image
 from support import FIXTURES
 
 import relume
-from relume.training.evaluate import best_filter_scores, psnr
+from relume.training.evaluation.baseline import best_filter
+from relume.training.evaluation.measures import psnr
 
 # The middle of the first view of each of the 13 held-out scenes, side by side.
 FRAMES, TARGETS = (
@@ -37,8 +38,8 @@ def test_every_shipped_model_is_small_and_has_a_card():
 
 
 def test_it_beats_the_best_filter(isa):
-    filtered = best_filter_scores(list(zip(FRAMES, TARGETS, strict=True)))
-    assert score(render(), TARGETS) > np.mean(filtered) + 1.5
+    filtered = map(best_filter(list(zip(FRAMES, TARGETS, strict=True))), FRAMES)
+    assert score(render(), TARGETS) > score(filtered, TARGETS) + 1.5
 
 
 def test_it_draws_the_same_in_a_large_frame():

@@ -1,7 +1,6 @@
-"""From `relume pairs` to a model that renders, at a tiny size."""
+"""From a folder of pairs to a model that renders, at a tiny size."""
 
 import json
-import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -9,133 +8,214 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from furniture import write_library
-from support import FIXTURES, relative_rms, relume_command, scenery
+from PIL import Image
+from support import FIXTURES, LAYOUTS, SMALL, relative_rms, relume_command, scenery, small_model
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from training_support import TINY, brighter, own_pairs, small_judge, train, write_pictures
 
 import relume
 from relume.engines.base import FrameInputs
+from relume.engines.torch.network import Network
+from relume.frame.lanes import make_lanes
 from relume.frame.reference import Pixels
-from relume.training import checkpoint, evaluate, loop, losses, parameters
-from relume.training.pairs import HELD_OUT, TRAIN, PairSet
-from relume.training.recipe import RECIPES, Recipe
+from relume.network.geometry import Size
+from relume.network.layout import Level
+from relume.training import checkpoint, losses, parameters, recurrence
+from relume.training.muon import Muon
+from relume.training.recipe import RECIPES
+from relume.training.run import Run
+from relume.training.student import Student
 from relume.training.team import Team
+from relume.weights import e4m3, store
+from relume.weights.stand_in import stand_in
 
-TINY = replace(RECIPES["tiny"], steps=60, batch=4, large_batch=1)
-
-
-def make_pairs(folder, assets, *extra):
-    return relume_command(
-        "pairs", "-o", folder, "--assets", assets, "--size", 96, "--views", 3, *extra
-    )
+LANES = np.random.default_rng(0).normal(0, 0.05, (32, 32, 16)).astype(np.float32)
 
 
-@pytest.fixture(scope="module")
-def assets(tmp_path_factory):
-    return write_library(tmp_path_factory.mktemp("assets"))
+@pytest.fixture(autouse=True)
+def one_thread():
+    """PyTorch's threads wait long for each other while other tests hold the cores."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
 
-@pytest.fixture(scope="module")
-def pairs(tmp_path_factory, assets):
-    folder = tmp_path_factory.mktemp("pairs")
-    run = make_pairs(folder, assets, "--scenes", 6)
-    assert run.returncode == 0, run.stderr
-    return PairSet.open(folder)
+@pytest.fixture
+def pairs(tmp_path):
+    return own_pairs(tmp_path / "pairs")
 
 
-def train(pairs, state, *, resume=False, progress=lambda *_: None, recipe=TINY):
-    options = {"team": Team(), "name": "test", "compiled": False}
-    return loop.train(pairs, recipe, state=state, resume=resume, progress=progress, **options)
-
-
-def test_pairs_differ_visibly_and_credit_their_sources(pairs):
-    assert (len(pairs.names(TRAIN)), len(pairs.names(HELD_OUT))) == (15, 3)
-    distances = [evaluate.psnr(*np.divide(pairs.read(TRAIN, n), 255)) for n in pairs.names(TRAIN)]
-    assert 18 < np.mean(distances) < 34
-    assert [(s["licence"], s["creators"]) for s in pairs.sources] == [("CC0-1.0", ["Relume"])]
-
-
-def test_pairs_resume_with_the_same_pictures_and_never_mix(tmp_path, pairs, assets):
-    copy = PairSet.open(shutil.copytree(pairs.folder, tmp_path / "copy"))
-    (copy.folder / "train" / "target" / "00002-01.png").unlink()
-    assert make_pairs(copy.folder, assets, "--scenes", 3, "--threads", 1).returncode == 0
-    assert np.array_equal(copy.read(TRAIN, "00002-01"), pairs.read(TRAIN, "00002-01"))
-    run = make_pairs(copy.folder, assets, "--seed", 1)
-    assert run.returncode == 2
-    assert "other settings" in run.stderr
-
-
-def test_missing_furniture_is_explained(tmp_path):
-    run = make_pairs(tmp_path / "pairs", tmp_path)
-    assert run.returncode == 2
-    assert "sweethome3d-furniture" in run.stderr
+def head_of(model):
+    return relume.create_engine(model, backend="torch", precision="float", threads=1).run(LANES)
 
 
 @pytest.mark.parametrize("processes", [1, 2])
-def test_a_trained_model_beats_its_input(tmp_path, pairs, processes):
-    model = tmp_path / "mine.safetensors"
+def test_a_folder_of_pairs_becomes_a_model_that_renders(tmp_path, pairs, processes):
+    (pairs / "credits.txt").write_text("My shots (CC0-1.0)\n")
+    (tmp_path / "mine.toml").write_text('base = "tiny"\nsteps = 40\nbatch = 4\nlarge_batch = 0\n')
+    model, out = tmp_path / "mine.safetensors", tmp_path / "out.png"
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    command = [
-        "-m",
-        "relume",
-        "train",
-        pairs.folder,
-        "-o",
-        model,
-        "--recipe=tiny",
-        "--steps=200",
-        "--eager",
-    ]
-    subprocess.run([sys.executable, *torchrun * (processes - 1), *command], check=True)
-    assert list(tmp_path.iterdir()) == [model]
-    assert "CC0-1.0" in relume.load_model(model).credits
-    report = json.loads(relume_command("eval", pairs.folder, "--model", model, "--json").stdout)
-    assert (report["model"], report["pairs"]) == ("mine", 3)
-    assert report["psnr"]["model"] > report["psnr"]["input"] + 0.1
+    command = ["-m", "relume", "train", pairs, "-o", model, "--recipe", tmp_path / "mine.toml"]
+    options = ["--eager", "--threads=1", "--device=cpu"]
+    subprocess.run([sys.executable, *torchrun * (processes - 1), *command, *options], check=True)
+    assert not model.with_suffix(".checkpoint").exists()
+    assert relume.load_model(model).credits == "My shots (CC0-1.0)"
+    logs = EventAccumulator(str(model.with_suffix(".logs"))).Reload()
+    assert len(logs.Scalars("loss/reconstruction")) == 40
+    assert logs.Tags()["images"]
+
+    run = relume_command("eval", pairs, "--model", model, "--json", "-o", tmp_path / "report")
+    report = json.loads(run.stdout)
+    assert (report["model"], report["pairs"]) == ("mine", 1)
+    assert report["psnr"]["model"] > report["psnr"]["input"] + 1
+    assert f"{report['psnr']['model']:.2f}" in (tmp_path / "report" / "scores.md").read_text()
+    relume.render_file(pairs / "input" / "shot 05.png", out, model=model)
+    assert np.mean(Image.open(out)) > np.mean(scenery(72, 64, 5)) + 2
 
 
 def test_what_stops_training_is_named_before_it_starts(tmp_path, pairs):
     (tmp_path / "begun.checkpoint").touch()
     for folder, name, cause in [
         (tmp_path, "m", "no readable pairs.json"),
-        (pairs.folder, "begun", "--resume"),
-        (pairs.folder, "m", "--eager"),
+        (pairs, "begun", "--resume"),
+        (pairs, "m", "--eager"),
     ]:
         output = tmp_path / f"{name}.safetensors"
-        run = relume_command("train", folder, "-o", output, env={"PATH": str(tmp_path)})
+        command = [sys.executable, "-m", "relume", "train", folder, "-o", output]
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("PATH", str(tmp_path))
+            patch.delenv("CXX", raising=False)
+            run = subprocess.run(command, capture_output=True, text=True, check=False)
         assert (run.returncode, cause in run.stderr) == (2, True), run.stderr
 
 
-def test_a_resumed_run_equals_an_unbroken_one(tmp_path, pairs):
-    whole = train(pairs, tmp_path / "state")  # leaves the checkpoint of step 50
-    steps = []
-    resumed = train(pairs, tmp_path / "state", resume=True, progress=lambda n, _: steps.append(n))
-    assert steps == list(range(51, 61))
-    assert all(np.array_equal(resumed.tensors[key], value) for key, value in whole.tensors.items())
+def test_a_resumed_run_with_every_term_equals_an_unbroken_one(tmp_path, pairs):
+    write_pictures(pairs / "photos", [scenery(48, 48, 9)])
+    store.save(small_model(), start := tmp_path / "start.safetensors")
+    terms = dict.fromkeys(("guides", "grid", "energy", "features", "adversarial"), 0.01)
+    judge = small_judge(tmp_path / "dino", "dinov2")
+    models = {"layout": None, "start": str(start), "teacher": str(start), "feature_model": judge}
+    recipe = replace(TINY, steps=55, batch=1, average=0.9, **models, **terms)
+    whole, steps = train(pairs, tmp_path / "state", recipe), []  # leaves the state of step 50
+    resumed = train(
+        pairs, tmp_path / "state", recipe, resume=True, progress=lambda n, _: steps.append(n)
+    )
+    assert steps == list(range(51, 56))
+    assert resumed.digest() == whole.digest() != small_model().digest()
     with pytest.raises(relume.RelumeError, match="from a run with seed 0"):
-        train(pairs, tmp_path / "state", resume=True, recipe=replace(TINY, seed=1))
+        train(pairs, tmp_path / "state", replace(recipe, seed=1), resume=True)
 
 
-def test_version_1_pairs_and_checkpoints_still_open():
-    frame, target = PairSet.open(FIXTURES / "pairs-v1").read(TRAIN, "00001-00")
-    assert frame.shape == target.shape == (32, 32, 3)
-    model = relume.load_model(FIXTURES / "model-v1.safetensors")  # exported at the checkpoint
-    recipe = Recipe(model.layout, steps=50, crop=32)
-    network = parameters.fresh_network(model.layout)
-    optimisers = loop.make_optimisers(network)
-    assert checkpoint.restore(FIXTURES / "run-v1.checkpoint", recipe, network, optimisers) == 50
-    restored = parameters.export(network, model.layout, "", 0, "")
-    assert all(relative_rms(restored.tensors[k], v) < 1e-5 for k, v in model.tensors.items())
-    assert all(state for optimiser in optimisers for state in optimiser.state.values())
+def test_unpaired_frames_move_toward_the_photographs(tmp_path):
+    write_pictures(tmp_path / "input", [scenery(64, 64, seed) for seed in range(4)])
+    warm = [(scenery(64, 64, seed) * [1, 0.85, 0.6]).astype(np.uint8) for seed in range(4, 8)]
+    write_pictures(tmp_path / "photos", warm)
+    model = train(tmp_path, tmp_path / "state", replace(TINY, steps=60, adversarial=0.05))
+    frame = scenery(64, 64, 9)
+    red, _, blue = (relume.Renderer(model).render(frame) - frame.astype(float)).mean((0, 1))
+    assert red - blue > 5
 
 
-def test_training_blends_as_the_renderer_does():
-    colour, history, noise = np.random.default_rng(0).random((3, 8, 8, 3), np.float32)
-    head = np.random.default_rng(1).normal(size=(8, 8, 4)).astype(np.float32)
-    want = Pixels(None).blend_history(FrameInputs(colour, history, noise[..., 0]), head, 0.75)
-    got = losses.picture(*map(torch.tensor, (head, colour, history, 0.75 * noise[..., :1])))
-    np.testing.assert_allclose(got, want, atol=1e-6)
+def test_a_student_follows_its_teacher(tmp_path, pairs):
+    teacher = train(pairs, tmp_path / "state", replace(TINY, steps=40))
+    store.save(teacher, path := tmp_path / "teacher.safetensors")
+    frames = [scenery(64, 64, seed) for seed in range(4)]
+    for side in ("input", "target"):  # left alone, these teach no edit at all
+        write_pictures(tmp_path / "same" / side, frames)
+    student = train(
+        tmp_path / "same", tmp_path / "state", replace(TINY, steps=40, teacher=str(path))
+    )
+    gains = [
+        relume.Renderer(m).render(frames[3]).mean() - frames[3].mean() for m in (student, teacher)
+    ]
+    assert 1 < gains[0] < gains[1] < 1.5 * (brighter(frames[3]).mean() - frames[3].mean())
 
 
-def test_the_baseline_finds_a_tone_curve():
-    frames = [scenery(64, 64, seed) / np.float32(255) for seed in range(3)]
-    assert min(evaluate.best_filter_scores([(frame, frame**1.3) for frame in frames])) > 55
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_any_layout_trains_from_scratch_and_on_in_fp8(tmp_path, pairs, name):
+    fresh = train(pairs, tmp_path / "state", replace(TINY, layout=LAYOUTS[name], steps=2, batch=1))
+    assert abs(head_of(fresh)).max() > 0
+    store.save(start := stand_in(LAYOUTS[name]), path := tmp_path / "start.safetensors")
+    recipe = replace(TINY, layout=None, start=str(path), steps=2, batch=1)
+    tuned = train(pairs, tmp_path / "state", recipe)
+    assert (tuned.precision, tuned.controls) == ("fp8", start.controls)
+    matrix = tuned.tensors["blocks.0.qkv"].astype(np.float32)
+    assert np.array_equal(matrix, e4m3.nearest(matrix))
+    assert 0 < relative_rms(head_of(tuned), head_of(start)) < 0.5
+
+
+def test_a_model_grows_deeper_without_changing_its_picture():
+    model, deeper = small_model(), replace(SMALL, core=Level(64, 3))
+    tensors = parameters.export(parameters.trainable_network(deeper, model, fp8=False))
+    assert (
+        relative_rms(head_of(replace(model, layout=deeper, tensors=tensors)), head_of(model)) < 2e-3
+    )
+    with pytest.raises(relume.RelumeError, match="other widths"):
+        parameters.trainable_network(LAYOUTS["odd"], model, fp8=False)
+
+
+def test_only_values_near_the_end_of_fp8_are_penalised():
+    student = Student(Network.from_model(small_model(), "float"), fp8=True)
+    quiet, loud = (student(torch.tensor(LANES * gain)[None])[2] for gain in (1, 1e5))
+    assert quiet == 0 < loud
+    assert torch.autograd.grad(loud, student.network.steps[0].adapter)[0].abs().sum() > 0
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_checkpoints_still_resume(version):
+    path = FIXTURES / f"run-v{version}.checkpoint"
+    model = relume.load_model(FIXTURES / "model-v1.safetensors")  # exported at the first
+    recipe = checkpoint.recipe_of(path, RECIPES["default"] if version == 1 else STORED_V2)
+    run = Run(recipe, Team(), compiled=False)
+    assert checkpoint.restore(path, run.state, run.optimisers) == 50
+    assert all(state for optimiser in run.optimisers for state in optimiser.state.values())
+    restored = run.finish("", []).tensors
+    if version == 1:
+        assert all(relative_rms(restored[k], v) < 1e-5 for k, v in model.tensors.items())
+    else:
+        assert abs(restored["blocks.3.head"]).max() > 0.01
+
+
+STORED_V2 = replace(TINY, steps=50, average=0.9)
+
+
+def test_training_makes_lanes_and_blends_as_the_renderer_does():
+    rng, pixels = np.random.default_rng(0), Pixels(None)
+    colour, past, noise = (scenery(16, 16, seed) / np.float32(255) for seed in range(3))
+    head, motion = rng.normal(size=(16, 16, 4)).astype(np.float32), noise[..., :2] * 4 - 1
+    history = pixels.reproject(past, np.ascontiguousarray(motion))
+    moved, _ = recurrence.reproject(torch.tensor(past)[None], torch.tensor(motion)[None])
+    assert abs(moved[0].numpy() - history).mean() < 0.003
+    inputs, trust = FrameInputs(colour, history, noise[..., 0]), noise[..., :1]
+    plain = make_lanes(FrameInputs(colour), Size(16, 16))
+    lanes = recurrence.with_history(*map(torch.tensor, (plain, history, trust)))
+    np.testing.assert_allclose(lanes, make_lanes(inputs, Size(16, 16)), atol=1e-4)
+    got = recurrence.picture(*map(torch.tensor, (head, colour, history, 0.75 * trust)))
+    np.testing.assert_allclose(got, pixels.blend_history(inputs, head, 0.75), atol=1e-6)
+
+
+def test_the_grid_term_sees_blocks_and_not_slopes():
+    slope = torch.linspace(0, 0.5, 32)[None, :, None, None].expand(1, 32, 32, 3)
+    assert losses.grid(slope) < 1e-3
+    assert losses.grid(slope[:, ::2].repeat_interleave(2, 1)) > 1
+
+
+def test_muon_steps_as_pytorchs_does():
+    start = torch.randn(24, 16, generator=torch.Generator().manual_seed(0))
+    ours, theirs = (torch.nn.Parameter(start.clone()) for _ in range(2))
+    reference = torch.optim.Muon([theirs], weight_decay=0.05, adjust_lr_fn="match_rms_adamw")
+    for matrix, optimiser in ((ours, Muon([ours], bf16=False)), (theirs, reference)):
+        optimiser.param_groups[0]["lr"] = 0.01
+        for step in range(3):
+            matrix.grad = start.roll(step, 0)
+            optimiser.step()
+    assert relative_rms((ours - start).detach().numpy(), (theirs - start).detach()) < 0.05
+
+
+def test_a_model_as_a_module_matches_the_engine_and_has_gradients():
+    module, lanes = relume.to_module(small_model()), torch.tensor(LANES[None], requires_grad=True)
+    (head := module(lanes)).sum().backward()
+    assert relative_rms(head[0].detach().numpy(), head_of(small_model())) < 1e-5
+    assert lanes.grad.abs().sum() > 0
+    assert all(parameter.grad is not None for parameter in module.parameters())

@@ -18,6 +18,7 @@ def pairs(
     size: Annotated[int, Parameter(validator=validators.Number(gte=32, lte=2048))] = 320,
     seed: options.Seed = 0,
     assets: Path = Path("/usr/share/sweethome3d/furniture"),
+    photos: Path = Path("/usr/share/backgrounds"),
     threads: options.Threads = None,
 ) -> None:
     """Render training pairs. Run it again to continue, or to add scenes.
@@ -25,10 +26,11 @@ def pairs(
     Args:
         output: The pair set's folder.
         scenes: How many scenes. The first and every twentieth are held out.
-        views: Pairs per scene.
+        views: Pairs per scene. In every second scene the last three are a camera move.
         size: The side of each picture, in pixels.
         seed: Decides every scene.
         assets: A folder with Sweet Home 3D's furniture libraries (.sh3f).
+        photos: A folder with the pictures of Debian's lomiri-wallpapers-16.04.
     """
     require("train", "mitsuba", "pyoidn", "scipy", "threadpoolctl", "trimesh")
     from relume.training.generate import generate
@@ -37,6 +39,7 @@ def pairs(
         generate(
             output,
             assets=assets,
+            photos=photos,
             scenes=scenes,
             views=views,
             size=size,
@@ -44,4 +47,4 @@ def pairs(
             workers=threads or usable_cores(),
             progress=progress,
         )
-    console.say(f"Wrote {scenes * views} pairs to {output}.")
+    console.say(f"Wrote {scenes * views} rendered pairs to {output}.")

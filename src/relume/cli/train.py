@@ -6,14 +6,14 @@ import platform
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
 
 from relume.cli import console, options
 from relume.engines.cores import usable_cores
 from relume.errors import RelumeError, require
 from relume.files import check_output
-from relume.training.pairs import PairSet
-from relume.training.recipe import RECIPES
-from relume.weights import store
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -28,30 +28,44 @@ def _keep_freed_memory() -> None:
 def train(
     pairs: Path,
     /,
-    *,
+    *more: Path,
     output: options.Output,
-    recipe: str = "default",
-    steps: options.Count | None = None,
-    seed: options.Seed = 0,
+    recipe: Annotated[str | None, Parameter(show_default=False)] = None,
+    start: Annotated[str | None, Parameter(name="--from", show_default=False)] = None,
+    steps: Annotated[options.Count | None, Parameter(show_default=False)] = None,
+    seed: Annotated[options.Seed | None, Parameter(show_default=False)] = None,
+    device: str = "auto",
     eager: bool = False,
     resume: bool = False,
     overwrite: bool = False,
     threads: options.Threads = None,
 ) -> None:
-    """Train a model from scratch.
+    """Train a model, from scratch or from another.
 
     Args:
-        pairs: A folder made by `relume pairs`.
-        output: The model to write, NAME.safetensors. The run is saved in NAME.checkpoint.
-        recipe: default, or tiny for a quick trial.
+        pairs: A folder made by `relume pairs`, or your own with input/ and target/ or photos/.
+        more: More such folders.
+        output: The model to write, NAME.safetensors. Beside it go NAME.checkpoint and NAME.logs.
+        recipe: default, fast, tune, look, tiny, or a TOML file. By default tune with --from.
+        start: A shipped model's name, or any file of weights, to start from.
         steps: Instead of the recipe's number of steps.
         seed: Decides the first weights and every batch.
+        device: auto, cpu, or a PyTorch device such as cuda.
         eager: Do without torch.compile, which needs a C++ compiler and minutes to start.
         resume: Continue an interrupted run.
         overwrite: Replace the model, and any interrupted run.
     """
-    if recipe not in RECIPES:
-        raise RelumeError(f"There is no recipe {recipe!r}. Choose from {', '.join(RECIPES)}.")
+    from relume.training.pairs import PairSet
+    from relume.training.recipe_file import load_recipe
+    from relume.weights import store
+
+    settings = load_recipe(recipe or ("tune" if start else "default"))
+    settings = replace(
+        settings,
+        start=start or settings.start,
+        steps=steps or settings.steps,
+        seed=settings.seed if seed is None else seed,
+    )
     if output.suffix != ".safetensors":
         raise RelumeError(f"The output is {output}. End its name in .safetensors.")
     check_output(output, overwrite=overwrite)
@@ -62,7 +76,7 @@ def train(
         )
     if resume and not state.exists():
         console.say(f"There is no {state} to resume, so training starts afresh.")
-    pair_set = PairSet.open(pairs)
+    sets = [PairSet.open(folder) for folder in (pairs, *more)]
     if not eager and not any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++", "cl"))):
         raise RelumeError("torch.compile needs a C++ compiler. Install one, or pass --eager.")
     require("torch", "torch")
@@ -70,21 +84,21 @@ def train(
     from relume.training import loop, team
 
     _keep_freed_memory()
-    settings = replace(RECIPES[recipe], steps=steps or RECIPES[recipe].steps, seed=seed)
-    with team.join() as peers, console.progress("Steps") as progress:
+    with team.join(device) as peers, console.progress("Steps") as progress:
         with using_threads(threads or max(1, usable_cores() // peers.size)):
             model = loop.train(
-                pair_set,
+                sets,
                 settings,
                 team=peers,
                 name=output.stem,
                 state=state,
+                logs=output.with_suffix(".logs"),
                 resume=resume and state.exists(),
                 compiled=not eager,
-                progress=lambda done, _: progress(done, settings.steps) if peers.leads else None,
+                progress=progress if peers.leads else lambda *_: None,
             )
         if not peers.leads:
             return
     store.save(model, output)
     state.unlink(missing_ok=True)
-    console.say(f"Wrote {output}. Score it with `relume eval`.")
+    console.say(f"Wrote {output}, trained on {peers.device}. Score it with `relume eval`.")

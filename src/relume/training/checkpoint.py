@@ -1,58 +1,93 @@
 """The state of a training run as one safetensors file. See docs/storage.md."""
 
+import contextlib
 import json
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import safetensors.torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from relume.errors import RelumeError
 from relume.files import atomic_write
+from relume.network.layout import Layout
 from relume.training.recipe import Recipe
 
-FORMAT, VERSION = "relume-checkpoint", 1
+FORMAT, VERSION = "relume-checkpoint", 2
 
 
 def save(
-    path: Path, recipe: Recipe, step: int, network: nn.Module, optimisers: Sequence[Optimizer]
+    path: Path,
+    recipe: Recipe,
+    step: int,
+    state: Mapping[str, Tensor],
+    optimisers: Sequence[Optimizer],
 ) -> None:
     tensors = {}
-    for name, parameter in network.named_parameters():
-        tensors[f"{name}/value"] = parameter.detach()
+    for name, tensor in state.items():
+        tensors[f"{name}/value"] = tensor.detach().contiguous()
         for optimiser in optimisers:
-            state = optimiser.state.get(parameter, {})
-            tensors |= {f"{name}/{key}": value.contiguous() for key, value in state.items()}
+            moments = optimiser.state.get(tensor, {})
+            tensors |= {f"{name}/{key}": value.contiguous() for key, value in moments.items()}
     metadata = {"format": FORMAT, "version": str(VERSION), "step": str(step)}
     metadata["recipe"] = json.dumps(asdict(recipe))
     with atomic_write(path) as partial:
         partial.write_bytes(safetensors.torch.save(tensors, metadata))
 
 
-def restore(path: Path, recipe: Recipe, network: nn.Module, optimisers: Sequence[Optimizer]) -> int:
-    """Load the run into `network` and `optimisers`, and return the number of steps done."""
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     try:
         with safetensors.safe_open(path, framework="pt") as file:
             metadata = file.metadata() or {}
-            states: dict[str, dict[str, Tensor]] = {}
-            for key in file.keys():  # noqa: SIM118
-                name, part = key.split("/")
-                states.setdefault(name, {})[part] = file.get_tensor(key).clone()
-        if (metadata["format"], metadata["version"]) != (FORMAT, str(VERSION)):
-            raise RelumeError(f"{path} is not a version {VERSION} checkpoint. Upgrade Relume.")
-        stored, wanted = json.loads(metadata["recipe"]), json.loads(json.dumps(asdict(recipe)))
-        if changed := [f"{key} {stored[key]}" for key in stored if stored[key] != wanted.get(key)]:
-            raise RelumeError(
-                f"{path} is from a run with {', '.join(changed)}. Repeat that run's options, or "
-                "start afresh with --overwrite."
-            )
-        owners = {p: o for o in optimisers for group in o.param_groups for p in group["params"]}
-        for name, parameter in network.named_parameters():
-            parameter.data.copy_(states[name].pop("value"))
-            owners[parameter].state[parameter] = states[name]
-        return int(metadata["step"])
-    except (OSError, KeyError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
+            if metadata["format"] != FORMAT or metadata["version"] not in ("1", str(VERSION)):
+                raise RelumeError(f"{path} is a newer kind of checkpoint. Upgrade Relume.")
+            yield file
+    except (
+        OSError,
+        KeyError,
+        TypeError,
+        ValueError,
+        RuntimeError,
+        safetensors.SafetensorError,
+    ) as error:
         raise RelumeError(f"{path} is damaged ({error}). Start afresh with --overwrite.") from error
+
+
+def recipe_of(path: Path, wanted: Recipe) -> Recipe:
+    """The recipe to go on with: `wanted`, if only its steps differ from the run's."""
+    with _opened(path) as file:
+        settings, version = json.loads(file.metadata()["recipe"]), file.metadata()["version"]
+        layout = settings["layout"] and Layout.from_dict(settings["layout"])
+        stored = Recipe(**settings | {"layout": layout})
+    if version == "1":  # the named recipes have changed since, so the run keeps its own
+        wanted = replace(stored, seed=wanted.seed)
+    same = replace(wanted, steps=stored.steps)
+    if changed := [f"{k} {v}" for k, v in asdict(stored).items() if v != asdict(same)[k]]:
+        raise RelumeError(
+            f"{path} is from a run with {', '.join(changed)}. Repeat that run's options, or start "
+            "afresh with --overwrite."
+        )
+    return wanted
+
+
+def restore(path: Path, state: Mapping[str, Tensor], optimisers: Sequence[Optimizer]) -> int:
+    """Load the run into `state` and `optimisers`, and return the number of steps done."""
+    owners = {p: o for o in optimisers for group in o.param_groups for p in group["params"]}
+    with _opened(path) as file:
+        stored: dict[str, dict[str, Tensor]] = {}
+        for key in file.keys():  # noqa: SIM118
+            name, part = key.split("/")
+            stored.setdefault(name, {})[part] = file.get_tensor(key)
+        for name, tensor in state.items():
+            if name.startswith("probe.") and file.metadata()["version"] == "1":
+                continue
+            tensor.data.copy_(stored[name].pop("value"))
+            if tensor in owners:
+                moments = {key: v.to(tensor.device, copy=True) for key, v in stored[name].items()}
+                owners[tensor].state[tensor] = moments
+        return int(file.metadata()["step"])

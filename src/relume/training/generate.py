@@ -2,7 +2,7 @@
 
 import functools
 import multiprocessing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -11,32 +11,75 @@ import numpy as np
 import threadpoolctl
 
 from relume.errors import RelumeError
-from relume.training.pairs import HELD_OUT, TRAIN, PairSet
+from relume.training import photographs
+from relume.training.pairs import HELD_OUT, TRAIN, PairSet, read_picture
 from relume.training.scenes import furniture
-from relume.training.scenes.views import views
+from relume.training.scenes.views import Layers, Studio
 
 _HOLD_OUT_EVERY = 20
-_LOOK = 1  # raise it with any change to `scenes` that alters the pictures, so that sets never mix
+_WIDE_EVERY = 60
+_CLIP = 3  # frames
+_LOOK = 2  # raise it with any change that alters the pictures, so that sets never mix
+
+
+def _views(studio: Studio, side: int, count: int, scene: int) -> Iterator[Layers]:
+    """Stills, of which every second held-out one is path-traced too. Odd scenes end in a clip."""
+    clip = _CLIP if count >= _CLIP and scene % 2 else 0
+    for view in range(count - clip):
+        yield from studio.clip(side, 1, traced=scene % _HOLD_OUT_EVERY == 0 and view % 2 == 0)
+    yield from studio.clip(side, clip)
 
 
 def _render_scene(pairs: PairSet, items: list[furniture.Item], index: int) -> None:
     held_out = index % _HOLD_OUT_EVERY == 0
-    split, size = HELD_OUT if held_out else TRAIN, pairs.settings["size"]
+    split, side = HELD_OUT if held_out else TRAIN, pairs.settings["size"]
     names = [f"{index:05d}-{view:02d}" for view in range(pairs.settings["views"])]
     if all(pairs.has(split, name) for name in names):
         return
     cv2.setNumThreads(1)
     rng = np.random.default_rng([pairs.settings["seed"], index])
-    props = [item for item in items if item.held_out == held_out]
     with threadpoolctl.threadpool_limits(1):
-        for name, pair in zip(names, views(rng, props, size, size), strict=False):
-            pairs.write(split, name, *pair)
+        studio = Studio(rng, [item for item in items if item.held_out == held_out])
+        if index % _WIDE_EVERY == 0:  # 2560x1440 at the default size
+            width = min(8 * side, 2560)
+            pairs.write(split, names[0], {"wide": studio.wide_frame(width, width * 9 // 16)})
+        for name, layers in zip(names, _views(studio, side, len(names), index), strict=True):
+            pairs.write(split, name, layers)
+
+
+def _add_photographs(pairs: PairSet, album: list[photographs.Photograph], scenes: int) -> None:
+    """Keep each as an example of the real thing, and cut one pair for each training scene."""
+    for photograph in album:
+        split = HELD_OUT if photograph.held_out else TRAIN
+        if not (pairs.place(split, "photos") / f"{photograph.name}.png").exists():
+            pairs.write(split, photograph.name, {"photos": photograph.read()})
+    usable = [photograph.name for photograph in album if not photograph.held_out]
+    for index in range(scenes if usable else 0):
+        if index % _HOLD_OUT_EVERY and not pairs.has(TRAIN, name := f"photo-{index:05d}"):
+            rng = np.random.default_rng([pairs.settings["seed"], index, 1])
+            picture = read_picture(pairs.place(TRAIN, "photos") / f"{rng.choice(usable)}.png")
+            pairs.write(TRAIN, name, photographs.pair(rng, picture, pairs.settings["size"]))
+
+
+def _check_same(pairs: PairSet) -> None:
+    found = PairSet.open(pairs.folder)
+    if found.settings.get("look") != _LOOK:
+        raise RelumeError(
+            f"{pairs.folder} holds pairs of another kind, which cannot be added to. Choose another "
+            "folder; `relume train` takes several."
+        )
+    if found != pairs:
+        raise RelumeError(
+            f"{pairs.folder} was made with other settings or assets ({found.settings}, not "
+            f"{pairs.settings}). Repeat those, or choose another folder."
+        )
 
 
 def generate(
     folder: Path,
     *,
     assets: Path,
+    photos: Path,
     scenes: int,
     views: int,
     size: int,
@@ -45,15 +88,14 @@ def generate(
     progress: Callable[[int, int], None],
 ) -> PairSet:
     """Render the scenes that `folder` still lacks. Held-out scenes use held-out furniture only."""
-    items = furniture.catalogue(assets)
+    items, album = furniture.catalogue(assets), photographs.catalogue(photos)
     settings = {"look": _LOOK, "seed": seed, "size": size, "views": views}
-    pairs = PairSet(folder, settings, furniture.sources(items))
-    if (folder / "pairs.json").exists() and (found := PairSet.open(folder)) != pairs:
-        raise RelumeError(
-            f"{folder} was made with other settings or assets ({found.settings}, not {settings}). "
-            "Repeat those, or choose another folder."
-        )
+    sources = furniture.sources(items) + [photograph.source for photograph in album]
+    pairs = PairSet(folder, settings, sources)
+    if any((folder / name).exists() for name in ("pairs.json", "input", TRAIN)):
+        _check_same(pairs)
     pairs.save()
+    _add_photographs(pairs, album, scenes)
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
     try:
         finished = pool.map(functools.partial(_render_scene, pairs, items), range(scenes))

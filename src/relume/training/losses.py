@@ -1,26 +1,61 @@
-"""The training objective. Pictures are [B, H, W, 3]."""
+"""The terms of the objective that need no other network. Pictures are [B, H, W, C]."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-
-def picture(head: Tensor, colour: Tensor, history: Tensor, cap: Tensor) -> Tensor:
-    """The frame pipeline's blend, where `cap` is the blend scale times the confidence."""
-    fresh = colour + head[..., :3] / 4
-    fresh = fresh + (fresh.clamp(0, 1) - fresh).detach()  # clipped pixels still get gradients
-    return fresh + cap * head[..., 3:].sigmoid() * (history - fresh)
+_HUD_WEIGHT = 4.0
 
 
 def _charbonnier(error: Tensor, knee: float) -> Tensor:
-    return ((error.square() + knee**2).sqrt() - knee).mean()
+    return (error.square() + knee**2).sqrt() - knee
 
 
-def loss(output: Tensor, target: Tensor, history: Tensor, steady: Tensor) -> Tensor:
-    error = (output - target).permute(0, 3, 1, 2)
+def _shrink(picture: Tensor, factor: int) -> Tensor:
+    return F.avg_pool2d(picture.permute(0, 3, 1, 2), factor).permute(0, 2, 3, 1)
+
+
+def reconstruction(error: Tensor, hud: Tensor, fidelity: Tensor) -> Tensor:
+    """The error itself, and its gradients in three bands."""
     # A wide knee makes the model draw the mean of uncertain shadows; the median is often none.
-    total = 1.5 * _charbonnier(error, 0.04)
-    for scale, weight in ((1, 1.0), (4, 0.4)):
-        band = F.avg_pool2d(error, scale)
-        total = total + weight * sum(_charbonnier(torch.diff(band, dim=d), 0.004) for d in (2, 3))
-    return total + 0.25 * _charbonnier((output - history) * steady, 0.004)
+    total = (1.5 * fidelity * _charbonnier(error, 0.04)).mean()
+    total = total + _HUD_WEIGHT * ((hud > 0.5) * _charbonnier(error, 0.01)).mean()
+    for factor, weight, knee in ((1, 0.8, 0.004), (4, 0.5, 0.02), (8, 0.3, 0.02)):
+        band = _shrink(error, factor) if factor > 1 else error
+        for axis in (1, 2):
+            total = total + weight * (fidelity * _charbonnier(band.diff(dim=axis), knee)).mean()
+    return total
+
+
+def steadiness(output: Tensor, history: Tensor, drift: Tensor, confidence: Tensor) -> Tensor:
+    """The change from the history, wherever the target's own `drift` shows that it is right."""
+    right = confidence * torch.exp(-drift.abs().mean(-1, keepdim=True) / 0.02)
+    return (right * _charbonnier(output - history - drift, 0.004)).mean()
+
+
+def grid(edit: Tensor) -> Tensor:
+    """How far the edit's steps across the borders of tokens exceed those within them."""
+    total = edit.new_zeros(())
+    for axis in (1, 2):
+        steps = _charbonnier(edit.diff(dim=axis), 0.001).movedim(axis, 1).mean((2, 3))
+        within = steps[:, ::2].mean(1).detach() + 0.001
+        for borders in (steps[:, 1::4], steps[:, 3::4], steps[:, 7::8]):
+            total = total + ((borders.mean(1) + 0.001) / within - 1).relu().mean() / 6
+    return total
+
+
+def energy(edit: Tensor, wanted: Tensor) -> Tensor:
+    """The difference in local contrast, band by band. Regression alone leaves too little."""
+
+    def contrast(picture: Tensor, factor: int) -> Tensor:
+        band = _shrink(picture, factor).mean(-1, keepdim=True)
+        squares = band.diff(dim=1)[:, :, 1:].square() + band.diff(dim=2)[:, 1:].square()
+        return (_shrink(squares, min(8, *squares.shape[1:3])) + 1e-5).sqrt()
+
+    return sum((contrast(edit, f) - contrast(wanted, f)).abs().mean() for f in (1, 2, 4)) / 3
+
+
+def guidance(guess: Tensor, guides: Tensor, guided: Tensor) -> Tensor:
+    """Normals and occlusion, as read from an inner layer."""
+    error = guess - _shrink(guides, guides.shape[1] // guess.shape[1])
+    return (guided * error.abs() * error.new_tensor([1, 1, 1, 3])).mean()

@@ -1,13 +1,16 @@
-"""A fresh network in the form that trains best, and its export as a plain model."""
+"""A network in the form that trains best, and its export as plain tensors."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from relume.arrays import Array
+from relume.engines.torch.functions import round_e4m3
 from relume.engines.torch.network import BlockModule, Network
 from relume.frame import lanes
 from relume.network.layout import LANES, Layout
 from relume.network.plan import FP8_MATRICES
+from relume.training.transplant import inherit
 from relume.weights.model import Model
 
 _PRIOR_GAIN = 10.0  # acts as a higher learning rate
@@ -46,6 +49,24 @@ class _InBasis(nn.Module):
             return self.left @ weight @ self.right
 
 
+class _Plus(nn.Module):
+    """Learns a change to an inherited tensor, which the training form may be unable to hold."""
+
+    base: Tensor
+
+    def __init__(self, base: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("base", base)
+
+    def forward(self, change: Tensor) -> Tensor:
+        return self.base + change
+
+
+class _Rounded(nn.Module):
+    def forward(self, weight: Tensor) -> Tensor:
+        return round_e4m3(weight)
+
+
 def _hadamard(patch: int) -> Tensor:
     """A patch's mean, then its differences. Learned per pixel, the mean would drown them."""
     step = torch.tensor([[1.0, 1], [1, -1]])
@@ -82,41 +103,61 @@ def _head_basis(patch: int) -> Tensor:
 def _peaked_priors(step: BlockModule) -> Tensor:
     """Each head starts by looking at one neighbour, or at a patch around the token."""
     offsets = torch.cartesian_prod(torch.arange(-7.0, 8), torch.arange(-7.0, 8))
-    tables = []
-    for head in range(step.block.heads):
-        turn = (step.block.index * 2 + head) % len(_NEIGHBOURS) if step.block.heads > 1 else 0
+    block, tables = step.block, []
+    for head in range(block.heads):
+        turn = (block.index * 2 + head) % len(_NEIGHBOURS)
+        if block.heads == 1:  # after a stage's first block, across on the way down and then down
+            turn = 0 if block.entry != "none" else 1 + (block.exit == "head")
         distance = (offsets - torch.tensor(_NEIGHBOURS[turn])).norm(dim=1)
         tables.append((3 - distance * (2.2 if turn else 1.4)).clamp(min=-4.5))
     return torch.stack(tables) / _PRIOR_GAIN
 
 
-@torch.no_grad()
-def fresh_network(layout: Layout) -> Network:
-    """Random weights with a zero head, so that the first output is the input."""
-    network = Network(layout)
+def _randomise(step: BlockModule, *, idle: bool) -> None:
+    """An `idle` block starts out handing its input on."""
     gains = {"w2": 0.2, "projection": 0.4, "up": 0.5, "head": 0.0}
+    if idle:
+        gains |= {"projection": 0.0, "w2" if step.block.ffn == "dense" else "w3": 0.0}
+    for name, parameter in step.named_parameters():
+        if name in FP8_MATRICES or name in ("adapter", "head"):
+            parameter.normal_().mul_(gains.get(name, 1.0) * parameter.shape[-2] ** -0.5)
+        elif name == "head_scale":
+            parameter.fill_(1.5 if step.block.kind == "window" else 0.4)
+        else:
+            parameter.fill_(1.0 if idle else 0.95)
+    if step.block.kind == "window":
+        step.prior = nn.Parameter(_peaked_priors(step))
+
+
+def _form(step: BlockModule, name: str) -> nn.Module | None:
+    if name == "adapter":
+        return _InBasis(_adapter_basis(step.block.patch), torch.eye(step.block.width))
+    if name == "head":
+        return _InBasis(torch.eye(step.block.width), _head_basis(step.block.patch))
+    return _OffsetPrior() if name == "prior" else None
+
+
+@torch.no_grad()
+def trainable_network(layout: Layout, start: Model | None, *, fp8: bool) -> Network:
+    """Its first output is that of `start`, or without one, the input."""
+    network, inherited = Network(layout), inherit(start, layout) if start else {}
     for step in network.steps:
-        for name, parameter in step.named_parameters():
-            if name in FP8_MATRICES or name in ("adapter", "head"):
-                parameter.normal_().mul_(gains.get(name, 1.0) * parameter.shape[-2] ** -0.5)
-            else:
-                parameter.fill_(
-                    {"head_scale": 1.5 if step.block.kind == "window" else 0.4}.get(name, 0.95)
-                )
-        if step.block.kind == "window":
-            step.prior = nn.Parameter(_peaked_priors(step))
-            parametrize.register_parametrization(step, "prior", _OffsetPrior(), unsafe=True)
-        if step.block.entry == "adapter":
-            basis = _InBasis(_adapter_basis(layout.patch), torch.eye(step.block.width))
-            parametrize.register_parametrization(step, "adapter", basis)
-        if step.block.exit == "head":
-            basis = _InBasis(torch.eye(step.block.width), _head_basis(layout.patch))
-            parametrize.register_parametrization(step, "head", basis)
+        _randomise(step, idle=start is not None)
+        for name in step.block.shapes():
+            form, value = _form(step, name), inherited.get(step.block.key(name))
+            forms = [form] if form else [_Rounded()] if fp8 and name in FP8_MATRICES else []
+            if value is not None and form:
+                getattr(step, name).zero_()
+                forms.append(_Plus(torch.tensor(value)))
+            elif value is not None:
+                getattr(step, name).copy_(torch.tensor(value))
+            for module in forms:
+                parametrize.register_parametrization(step, name, module, unsafe=True)
     return network
 
 
 @torch.no_grad()
-def export(network: Network, layout: Layout, name: str, blend_scale: float, credits: str) -> Model:
+def export(network: Network) -> dict[str, Array]:
     tensors = {}
     for step in network.steps:
         for parameter in step.block.shapes():
@@ -124,4 +165,4 @@ def export(network: Network, layout: Layout, name: str, blend_scale: float, cred
             # The adapter's large weights nearly cancel, so it keeps all its bits.
             kind = torch.float16 if parameter in FP8_MATRICES | {"prior"} else torch.float32
             tensors[step.block.key(parameter)] = tensor.to(kind, copy=True).numpy()
-    return Model(name, "float", layout, tensors, blend_scale, credits)
+    return tensors

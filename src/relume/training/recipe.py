@@ -1,38 +1,113 @@
-"""The settings of a training run."""
+"""The settings of a training run. docs/training.md explains each."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
-from relume.network.layout import Layout, Level
+from relume.errors import RelumeError
+from relume.network.layout import NVIDIA_31, NVIDIA_71, Layout, Level
+from relume.weights.model import PRECISIONS, Precision
+
+_CLIP_EVERY = 10  # steps
+_COUNTS = {
+    "steps": (1, 10**9),
+    "batch": (1, 4096),
+    "crop": (16, 4096),
+    "large_batch": (0, 4096),
+    "frames": (1, 16),
+    "seed": (0, 2**32 - 1),
+}
+_WEIGHTS = ("steady", "guides", "grid", "energy", "features", "adversarial")
+_AMOUNTS = {"learning_rate": 1, "blend_scale": 1, "average": 0.99999, "anchor": 1}
+_AMOUNTS |= dict.fromkeys(_WEIGHTS, 1000)
 
 
 @dataclass(frozen=True)
 class Recipe:
-    layout: Layout
+    """The defaults are what a checkpoint means when it lacks a key, so they never change."""
+
+    layout: Layout | None  # None takes that of `start`
     steps: int
     batch: int = 12
     crop: int = 128
-    # Small crops learn fastest, but leave the deepest windows mostly empty, and a model that saw
-    # nothing else runs wild on whole frames. So some steps take fewer crops of twice the side.
     large_batch: int = 4
     learning_rate: float = 2e-3
     blend_scale: float = 0.75
     seed: int = 0
+    start: str | None = None
+    teacher: str | None = None
+    precision: Precision | None = None  # None takes that of `start`, or float
+    average: float = 0.0
+    frames: int = 1
+    steady: float = 0.25
+    guides: float = 0.0
+    grid: float = 0.0
+    energy: float = 0.0
+    features: float = 0.0
+    feature_model: str = "facebook/dinov2-small"
+    adversarial: float = 0.0
+    anchor: float = 0.1
+
+    def __post_init__(self) -> None:
+        for name, (least, most) in _COUNTS.items():
+            if type(value := getattr(self, name)) is not int or not least <= value <= most:
+                raise RelumeError(
+                    f"{name} is {value!r}. Give a whole number from {least} to {most}."
+                )
+        for name, greatest in _AMOUNTS.items():
+            if type(value := getattr(self, name)) not in (int, float) or not 0 <= value <= greatest:
+                raise RelumeError(f"{name} is {value!r}. Give a number from 0 to {greatest}.")
+        for name in ("start", "teacher", "feature_model"):
+            if not isinstance(value := getattr(self, name), str | None):
+                raise RelumeError(f"{name} is {value!r}. Give a name or a path, in quotes.")
+        if self.precision not in (None, *PRECISIONS):
+            raise RelumeError(f"precision is {self.precision!r}. Choose {' or '.join(PRECISIONS)}.")
+        if self.crop % 16:
+            raise RelumeError(f"crop is {self.crop}. Give a multiple of 16.")
 
     def shape(self, step: int) -> tuple[int, int]:
         """The number of crops at `step`, and their side."""
-        large = step % 10 >= 6
+        large = self.large_batch and step % 10 >= 6
         return (self.large_batch, 2 * self.crop) if large else (self.batch, self.crop)
+
+    def unrolled(self, step: int) -> int:
+        """The number of frames that gradients pass through at `step`."""
+        return self.frames if step % _CLIP_EVERY == 3 else 1
 
     def rate(self, step: int) -> float:
         """The learning rate's factor: a warm-up, a plateau, and a linear fall to zero."""
-        progress = step / self.steps
-        return min(1.0, (step + 1) / min(100, self.steps / 4), (1 - progress) / 0.7)
+        warm_up = min(100, math.ceil(self.steps / 4))
+        return min(1.0, (step + 1) / warm_up, (1 - step / self.steps) / 0.7)
 
 
+def _ours(*levels: tuple[int, int]) -> Layout:
+    return Layout(tuple(Level(*level) for level in levels), Level(levels[-1][0], 1), patch=2)
+
+
+LAYOUTS = {
+    "default": _ours((32, 2), (64, 2), (96, 2), (128, 2)),
+    "fast": _ours((32, 1), (64, 1), (96, 1), (128, 2)),
+    "tiny": _ours((32, 1)),
+    "nvidia-71": NVIDIA_71,
+    "nvidia-31": NVIDIA_31,
+}
+_DEFAULT = Recipe(
+    LAYOUTS["default"],
+    steps=60_000,
+    batch=4,
+    crop=192,
+    large_batch=0,
+    average=0.99,
+    frames=3,
+    guides=0.02,
+    grid=0.01,
+)
+_TUNE = replace(_DEFAULT, layout=None, start="default", steps=1000, learning_rate=5e-4)
 RECIPES = {
-    "default": Recipe(
-        Layout((Level(32, 1), Level(64, 2), Level(96, 2), Level(128, 2)), Level(128, 1), patch=2),
-        steps=14_000,
+    "default": _DEFAULT,
+    "fast": replace(
+        _DEFAULT, layout=LAYOUTS["fast"], start="default", teacher="default", steps=8000
     ),
-    "tiny": Recipe(Layout((Level(32, 1),), Level(32, 1), patch=2), steps=300, crop=32),
+    "tune": _TUNE,
+    "look": replace(_TUNE, adversarial=0.01, features=0.02),
+    "tiny": Recipe(LAYOUTS["tiny"], steps=300, crop=32, frames=2),
 }

@@ -1,150 +1,141 @@
-"""Training batches: augmented crops, some of which continue from the model's last output."""
+"""Training batches: crops that pan over stills and clips, and carry the model's last output."""
 
 from dataclasses import dataclass
 
-import cv2
 import numpy as np
 from numpy.random import Generator
 
 from relume.arrays import Array
 from relume.engines.base import FrameInputs
-from relume.errors import RelumeError
 from relume.frame.lanes import make_lanes
+from relume.frame.renderer import Renderer
 from relume.network.geometry import Size
-from relume.training.pairs import TRAIN, PairSet
+from relume.training import augment
+from relume.training.dataset import Dataset, Layers
 from relume.training.recipe import Recipe
 from relume.training.team import Team
 
 EPISODE = 50  # no history crosses a multiple of this many steps, so a run resumes exactly there
 _PAN = 8  # pixels that a crop may move from its first place
+_GRADED_OWN = 0.25  # a user's targets may be a grade themselves, which regrading would blur
 
+Crops = dict[str, Array]
+"""One frame of B crops. Each array is [B, H, W, C] or [B, 1, 1, 1], in float32.
 
-def _recolour(rng: Generator, pair: Array) -> Array:
-    """The same change of hue, saturation and tone on both sides of [2, H, W, 3]."""
-    saturation = np.exp(rng.normal(0.05, 0.25))
-    matrix = saturation * np.eye(3) + (1 - saturation) / 3
-    if rng.random() < 0.15:
-        matrix = matrix[:, rng.permutation(3)]
-    matrix = matrix * np.exp(rng.normal(0, 0.03, 3) + rng.normal(0.02, 0.08))
-    flat = cv2.transform(pair.reshape(-1, *pair.shape[2:]), matrix.T.astype(np.float32))
-    gamma = float(np.exp(rng.normal(0.08, 0.17)))
-    return (np.clip(flat, 1e-6, 1) ** gamma).reshape(pair.shape)
-
-
-def _capture(rng: Generator, frame: Array) -> Array:
-    """The frame in 8 bits, now and then compressed."""
-    levels = np.round(frame * 255).astype(np.uint8)
-    if rng.random() < 0.15:
-        options = [cv2.IMWRITE_JPEG_QUALITY, int(rng.integers(70, 96))]
-        levels = np.asarray(
-            cv2.imdecode(cv2.imencode(".jpg", levels, options)[1], cv2.IMREAD_COLOR)
-        )
-    return levels.astype(np.float32) / 255
+lanes: made without history     colour, target
+motion: into the last crop      trust: 1 if there is history     gain: a fault of the history
+guides: normal and occlusion    guided: 1 if it has those        hud: opacity
+fidelity: how much the target counts     strength: the sliders' mean
+"""
 
 
 @dataclass
 class _Shot:
-    """An augmented pair a little larger than the crop, over which the crop pans."""
+    """Augmented frames a little larger than the crop. After the last one, it stands still."""
 
-    frame: Array
-    target: Array
+    frames: list[Layers]
     tone: float
     structure: float
-    output: Array | None = None  # the model's last crop laid over the frame
-    seen: Array | None = None  # 1 where it lies
-    window: tuple[slice, slice] = (slice(0), slice(0))
+    fidelity: float
+    shown: int = 0
+    corner: Array | None = None  # x and y of the last crop
+    past: Array | None = None  # the model's output for it, and its target
 
 
-def _new_shot(rng: Generator, pictures: tuple[Array, Array], side: int) -> _Shot:
-    shortest = min(pictures[0].shape[:2])
-    zoom = rng.choice([1, 1, 1, rng.uniform(0.65, 1), rng.uniform(1, 1.8)])
-    cut = min(round(side / zoom), shortest)
-    y, x = (rng.integers(length - cut + 1) for length in pictures[0].shape[:2])
-    flip, method = rng.choice([1, -1]), cv2.INTER_AREA if cut > side else cv2.INTER_CUBIC
-    crops: list[Array] = [
-        p[y : y + cut, x : x + cut][:, ::flip].astype(np.float32) / 255 for p in pictures
-    ]
-    crops = [cv2.resize(crop, (side, side), interpolation=method) for crop in crops]
-    if rng.random() < 0.2:
-        amount = rng.uniform(0.3, 1.2)
-        crops = [crop + amount * (crop - cv2.GaussianBlur(crop, (0, 0), 1.2)) for crop in crops]
-    frame, target = _recolour(rng, np.stack(crops))
-    tone, structure = np.clip(rng.uniform(-0.3, 1.2, 2), 0, 1) if rng.random() < 0.3 else (1, 1)
-    broad = cv2.GaussianBlur(target - frame, (0, 0), 4)
-    target = np.clip(
-        frame + float(tone) * broad + float(structure) * (target - frame - broad), 0, 1
-    )
-    return _Shot(_capture(rng, frame), target, float(tone), float(structure))
-
-
-def _shift(picture: Array, by: Array) -> Array:
-    matrix = np.array([[1, 0, by[0]], [0, 1, by[1]]], np.float32)
-    size = picture.shape[1], picture.shape[0]
-    return cv2.warpAffine(picture, matrix, size, None, cv2.INTER_CUBIC, cv2.BORDER_REPLICATE)
-
-
-def _reproject(rng: Generator, output: Array) -> tuple[Array, bool]:
-    """The last output as real motion would deliver it, and whether it is still right."""
-    fate = rng.random()
-    if fate < 0.17:
-        return _shift(output, rng.normal(size=2) * rng.choice([0.7, 2, 6])), False
-    if fate < 0.22:
-        return output * np.float32(rng.uniform(0.75, 1.25)), False
-    fraction = rng.uniform(-0.5, 0.5, 2) * (fate < 0.7)
-    return _shift(_shift(output, fraction), -fraction), True
-
-
-@dataclass(frozen=True)
-class Batch:
-    """B crops, each [H, W, C] float32."""
-
-    lanes: Array
-    colour: Array
-    history: Array
-    confidence: Array  # 0 where there is no history
-    steady: Array  # 1 where the history is right, and the output should stay near it
-    target: Array
+def _motion(rng: Generator, true: Array) -> Array:
+    """As a real clip would have it: exact, a little off, or plain wrong."""
+    error = rng.choice([0, 0.2, 0.7, 2, 6], p=[0.4, 0.43, 0.07, 0.05, 0.05])
+    return (true + rng.normal(size=2) * error).astype(np.float32)
 
 
 class Sampler:
-    def __init__(self, pairs: PairSet, recipe: Recipe, team: Team) -> None:
-        self._recipe, self._team = recipe, team
-        self._pairs = [pairs.read(TRAIN, name) for name in pairs.names(TRAIN)]
+    def __init__(self, data: Dataset, recipe: Recipe, team: Team) -> None:
+        self._data, self._recipe, self._team = data, recipe, team
+        self._teacher = Renderer(recipe.teacher, threads=1) if recipe.teacher else None
         self._shots: list[_Shot] = []
-        if (shortest := min(min(frame.shape[:2]) for frame, _ in self._pairs)) < recipe.crop:
-            raise RelumeError(
-                f"{pairs.folder} has a pair with a side of {shortest} pixels, but this recipe "
-                f"needs {recipe.crop}. Make the pairs with a larger --size."
-            )
 
-    def batch(self, step: int) -> Batch:
+    def _new_shot(self, rng: Generator, side: int, moving: bool) -> _Shot:
+        data = self._data
+        first = rng.choice(data.clips) if moving and data.clips else rng.integers(len(data.entries))
+        last = first + 1
+        while moving and last - first < self._recipe.frames and data.continues(last):
+            last += 1
+        clip = [data.read(entry) for entry in data.entries[first:last]]
+        clip = [layers for layers in clip if layers["input"].shape == clip[0]["input"].shape]
+        framing, grade = (
+            augment.Framing.choose(rng, clip[0]["input"], side),
+            augment.Grade.choose(rng),
+        )
+        graded = data.is_rendered(first) or ("target" in clip[0] and rng.random() < _GRADED_OWN)
+        sliders = np.clip(rng.uniform(-0.3, 1.2, 2), 0, 1) if rng.random() < 0.25 else (1, 1)
+        tone, structure = map(float, sliders)
+        quality = int(rng.integers(70, 96)) if rng.random() < 0.12 else None
+        frames = [framing.apply(layers) for layers in clip]
+        for layers in frames:
+            frame, target = layers["input"], layers.get("target", layers["input"])
+            if graded:
+                frame, target = grade.apply(frame), grade.apply(target)
+            layers["input"] = augment.capture(frame, quality)
+            if self._teacher:
+                taught = self._teacher.render(layers["input"], reset=True)
+                target = (target + taught) / 2 if "target" in layers else taught
+            layers["target"] = augment.with_sliders(frame, target, tone, structure)
+        looseness = 0 if "target" in clip[0] else (1 - self._recipe.anchor) * (tone + structure) / 2
+        return _Shot(frames, tone, structure, 1 - looseness)
+
+    def _crop(self, rng: Generator, shot: _Shot, crop: int) -> Layers:
+        before = shot.corner
+        if before is None or rng.random() < 0.75:
+            shot.corner = rng.integers(2 * _PAN + 1, size=2)
+        assert shot.corner is not None
+        x, y = shot.corner
+        frame = shot.frames[min(shot.shown, len(shot.frames) - 1)]
+        seen = {key: picture[y : y + crop, x : x + crop] for key, picture in frame.items()}
+        zeros = np.zeros((crop, crop, 3), np.float32)
+        moved = seen["motion"] if 0 < shot.shown < len(shot.frames) else zeros[..., :2]
+        shot.shown += 1
+        strengths, counter = (shot.tone, shot.structure), int(rng.integers(2**32))
+        inputs = FrameInputs(seen["input"], None, None, None, *strengths, counter)
+        numbers = {
+            "trust": before is not None and rng.random() > 0.1,
+            "gain": rng.uniform(0.75, 1.25) if rng.random() < 0.05 else 1,
+            "guided": "normal" in seen and "occlusion" in seen,
+            "fidelity": shot.fidelity,
+            "strength": (shot.tone + shot.structure) / 2,
+        }
+        return {key: np.full((1, 1, 1), value, np.float32) for key, value in numbers.items()} | {
+            "lanes": make_lanes(inputs, Size(crop, crop)),
+            "colour": seen["input"],
+            "target": seen["target"],
+            "motion": _motion(rng, moved + (0 if before is None else shot.corner - before)),
+            "guides": np.dstack([seen.get("normal", zeros), seen.get("occlusion", zeros)[..., :1]]),
+            "hud": seen.get("hud", zeros)[..., :1].clip(0, 1),
+        }
+
+    def batch(self, step: int) -> tuple[list[Crops], Array]:
+        """The step's frames, and the output and target [B, H, W, 6] that came before the first."""
         rng = np.random.default_rng([self._recipe.seed, step, self._team.rank])
-        count, crop = self._recipe.shape(step)
+        (count, crop), length = self._recipe.shape(step), self._recipe.unrolled(step)
         if step % EPISODE == 0 or self._recipe.shape(step - 1) != (count, crop):
             self._shots = []
-        count = -(-count // self._team.size)
-        self._shots = [shot for shot in self._shots if rng.random() < 0.25]
-        while len(self._shots) < count:
-            pictures = self._pairs[rng.integers(len(self._pairs))]
-            self._shots.append(_new_shot(rng, pictures, crop + 2 * _PAN))
-        crops = [self._crop(rng, shot, crop) for shot in self._shots]
-        return Batch(*(np.stack(arrays) for arrays in zip(*crops, strict=True)))
+        self._shots = [shot for shot in self._shots if rng.random() < 0.2]
+        while len(self._shots) < -(-count // self._team.size):
+            moving = length > 1 and rng.random() < 0.5
+            self._shots.append(self._new_shot(rng, crop + 2 * _PAN, moving))
+        frames = []
+        for _ in range(length):
+            crops = [self._crop(rng, shot, crop) for shot in self._shots]
+            frames.append({key: np.stack([one[key] for one in crops]) for key in crops[0]})
+        nothing = np.zeros((crop, crop, 6), np.float32)
+        return frames, np.stack([nothing if s.past is None else s.past for s in self._shots])
 
-    def _crop(self, rng: Generator, shot: _Shot, crop: int) -> tuple[Array, ...]:
-        y, x = rng.integers(2 * _PAN + 1, size=2)
-        shot.window = window = (slice(y, y + crop), slice(x, x + crop))
-        colour = shot.frame[window]
-        history, confidence, right = colour, np.zeros((crop, crop), np.float32), False
-        if shot.output is not None and shot.seen is not None:
-            moved, right = _reproject(rng, shot.output)
-            history, confidence = moved[window], shot.seen[window]
-        counter = int(rng.integers(2**32))
-        inputs = FrameInputs(colour, history, confidence, None, shot.tone, shot.structure, counter)
-        lanes, trust = make_lanes(inputs, Size(crop, crop)), confidence[..., None]
-        return lanes, colour, history, trust, trust * right, shot.target[window]
+    def remember(self, past: Array) -> None:
+        """Keep the last frame's outputs and targets, as the history of the next step."""
+        for shot, pictures in zip(self._shots, past, strict=True):
+            shot.past = pictures
 
-    def remember(self, outputs: Array) -> None:
-        """Keep the model's pictures for the last batch, as the history of the next."""
-        for shot, output in zip(self._shots, outputs, strict=True):
-            shot.output, shot.seen = shot.frame.copy(), np.zeros(shot.frame.shape[:2], np.float32)
-            shot.output[shot.window], shot.seen[shot.window] = output, 1
+    def photos(self, rng: Generator, count: int, side: int) -> Array:
+        chosen = (self._data.photos[i] for i in rng.integers(len(self._data.photos), size=count))
+        whole = [self._data.read(entry, photo=True) for entry in chosen]
+        framed = [augment.Framing.choose(rng, one["input"], side).apply(one) for one in whole]
+        return np.stack([augment.capture(one["input"], None) for one in framed])

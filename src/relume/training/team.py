@@ -3,16 +3,19 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import distributed, nn
+
+from relume.engines.torch.engine import check_device
 
 
 @dataclass(frozen=True)
 class Team:
     rank: int = 0
     size: int = 1
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
     @property
     def leads(self) -> bool:
@@ -32,12 +35,21 @@ class Team:
 
 
 @contextlib.contextmanager
-def join() -> Iterator[Team]:
+def join(name: str) -> Iterator[Team]:
+    """`name` is a PyTorch device, or "auto". Each process takes the accelerator of its own rank."""
+    if name == "auto":
+        name = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    check_device(name)
+    device = torch.device(name)
     if "WORLD_SIZE" not in os.environ:
-        yield Team()
+        yield Team(device=device)
         return
-    distributed.init_process_group("gloo")
+    if device.type != "cpu" and device.index is None:
+        device = torch.device(device.type, int(os.environ["LOCAL_RANK"]))
+        check_device(str(device))
+        torch.accelerator.set_device_index(device)
+    distributed.init_process_group(distributed.get_default_backend_for_device(device))
     try:
-        yield Team(distributed.get_rank(), distributed.get_world_size())
+        yield Team(distributed.get_rank(), distributed.get_world_size(), device)
     finally:
         distributed.destroy_process_group()

@@ -30,26 +30,30 @@ def using_threads(threads: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+def check_device(device: str) -> None:
+    try:
+        torch.zeros(1, device=device).cpu()
+    except (
+        RuntimeError,
+        AssertionError,
+        ImportError,
+    ) as error:  # each device fails its own way
+        cause = str(error).splitlines()[0]
+        raise RelumeError(
+            f"PyTorch cannot use the device {device!r} ({cause}). Choose 'cpu', or install a "
+            "build of PyTorch for that device."
+        ) from error
+
+
 class TorchEngine(Engine):
     backend = "torch"
 
     def __init__(self, model: Model, precision: Precision, threads: int, device: str) -> None:
         super().__init__(model, precision, threads)
-        try:
-            torch.zeros(1, device=device).cpu()
-        except (
-            RuntimeError,
-            AssertionError,
-            ImportError,
-        ) as error:  # each device fails its own way
-            cause = str(error).splitlines()[0]
-            raise RelumeError(
-                f"PyTorch cannot use the device {device!r} ({cause}). Choose 'cpu', or install a "
-                "build of PyTorch for that device."
-            ) from error
+        check_device(device)
         self.device = device
-        self._network = Network.from_model(model, precision).to(device)
+        self.network = Network.from_model(model, precision).to(device)
 
     def _run(self, plan: Plan, lanes: Array) -> Array:
         with using_threads(self.threads), torch.inference_mode():
-            return self._network(torch.tensor(lanes, device=self.device)[None])[0].cpu().numpy()
+            return self.network(torch.tensor(lanes, device=self.device)[None])[0].cpu().numpy()

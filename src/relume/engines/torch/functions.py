@@ -9,14 +9,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from relume.network.constants import (
+    GLOBAL_EXP,
+    GLOBAL_QUERY_GAIN,
+    KAPPA,
+    LEAST_SQUARED_LENGTH,
+    WINDOW_EXP,
+    Exponential,
+)
 from relume.network.geometry import SHIFTS, WINDOW, round_up
 from relume.network.layout import HEAD_WIDTH
 
 Rounding = Callable[[Tensor], Tensor]
-
-KAPPA = 229 / 512
-LEAST_SQUARED_LENGTH = 65 * 2**-20
-GLOBAL_QUERY_GAIN = 5.65625  # the root of 32, in half precision
 
 
 def unrounded(x: Tensor) -> Tensor:
@@ -35,12 +39,8 @@ def cubic(v: Tensor) -> Tensor:
     return v * (t * (KAPPA - KAPPA / 8 * t.abs()) + 2 * KAPPA)
 
 
-def window_exp(score: Tensor) -> Tensor:
-    return torch.exp2((46 * score + 308).clamp(32, 583) / 32 - 15)
-
-
-def global_exp(score: Tensor) -> Tensor:
-    return torch.exp2((91.6875 * score + 726).clamp(450, 1001) / 64 - 15)
+def bounded_exp(score: Tensor, by: Exponential) -> Tensor:
+    return torch.exp2((by.slope * score + by.offset).clamp(by.low, by.high) / by.steps - 15)
 
 
 def split_heads(qkv: Tensor, scale: Tensor, r8: Rounding) -> tuple[Tensor, Tensor, Tensor]:
@@ -61,7 +61,7 @@ def window_attention(qkv: Tensor, scale: Tensor, prior: Tensor, phase: int, r8: 
     # A window's slots are numbered by 4x4 quadrant, then by rows within the quadrant.
     slots = qkv.reshape(batch, rows, 2, 4, columns, 2, 4, -1).permute(0, 1, 4, 2, 5, 3, 6, 7)
     q, k, v = split_heads(slots.reshape(batch * rows * columns, WINDOW**2, -1), scale, r8)
-    weight = window_exp(q @ k.mT + prior)  # [N, A, 64, 64]
+    weight = bounded_exp(q @ k.mT + prior, WINDOW_EXP)  # [N, A, 64, 64]
     out = r8(r8(weight / weight.sum(-1, keepdim=True)) @ v)  # [N, A, 64, D]
     out = out.transpose(1, 2).reshape(batch, rows, columns, 2, 2, 4, 4, -1)
     out = out.permute(0, 1, 3, 5, 2, 4, 6, 7).reshape(batch, rows * WINDOW, columns * WINDOW, -1)
@@ -73,7 +73,7 @@ def global_attention(qkv: Tensor, scale: Tensor, r8: Rounding) -> Tensor:
     q, k, v = split_heads(qkv.flatten(1, 2), scale * GLOBAL_QUERY_GAIN, r8)
     parts = []
     for queries in q.split(1024, dim=2):  # so that memory does not grow with the square of the size
-        weight = global_exp((queries @ k.mT).float())
+        weight = bounded_exp((queries @ k.mT).float(), GLOBAL_EXP)
         parts.append(r8(r8(weight) @ v / weight.sum(-1, keepdim=True)))
     return torch.cat(parts, 2).transpose(1, 2).reshape(*qkv.shape[:3], -1)
 

@@ -1,5 +1,7 @@
 """The network as PyTorch modules. `r8` marks every place where fp8 precision rounds to E4M3."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 
@@ -106,7 +108,8 @@ class Network(nn.Module):
             step.load_state_dict({name: torch.tensor(value) for name, value in weights.items()})
         return network
 
-    def forward(self, lanes: Tensor) -> Tensor:
+    def walk(self, lanes: Tensor) -> Iterator[tuple[Block, Tensor, Tensor]]:
+        """Each block in turn, with its output and what it hands on."""
         x = lanes
         skips: dict[int, Tensor] = {}
         for step in self.steps:
@@ -114,4 +117,9 @@ class Network(nn.Module):
             z, x = step(x, None if block.skip is None else skips.pop(block.skip))
             if block.exit in ("pool", "down"):
                 skips[block.index] = z
-        return x
+            yield block, z, x
+
+    def forward(self, lanes: Tensor) -> Tensor:
+        for _, _, handed_on in self.walk(lanes):
+            head = handed_on
+        return head

@@ -102,15 +102,19 @@ def _material(source: Any) -> Material:
 
 
 @functools.cache
+def _archive(library: Path) -> zipfile.ZipFile:
+    return zipfile.ZipFile(io.BytesIO(library.read_bytes()))
+
+
+@functools.cache
 def load(item: Item) -> tuple[Part, ...]:
     """The model at its real size, centred on the origin and standing on y = 0."""
-    with zipfile.ZipFile(item.library) as archive:
-        folder = posixpath.dirname(item.member) + "/"
-        files = {
-            name.removeprefix(folder): io.BytesIO(archive.read(name))
-            for name in archive.namelist()
-            if name.startswith(folder) and "/" not in name.removeprefix(folder)
-        }
+    archive, folder = _archive(item.library), posixpath.dirname(item.member) + "/"
+    files = {
+        name.removeprefix(folder): io.BytesIO(archive.read(name))
+        for name in archive.namelist()
+        if name.startswith(folder) and "/" not in name.removeprefix(folder)
+    }
     scene = trimesh.load_scene(
         files[posixpath.basename(item.member)],
         file_type="obj",

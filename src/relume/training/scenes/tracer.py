@@ -101,14 +101,18 @@ class Tracer:
         face, u, v = (np.where(hit, value, 0) for value in (face, u, v))  # a miss leaves garbage
         return distance, face, np.stack([1 - u - v, u, v], -1)
 
+    def plane(self, face: Array, direction: Array) -> Array:
+        """The faces' own normals, turned to meet the rays that hit them."""
+        plane = self._planes[face]
+        return plane * -np.sign(np.einsum("yxc,yxc->yx", plane, direction))[..., None]
+
     def surface(self, eye: Array, view: Array, focal: float, softness: float) -> Surface:
         """Cast a camera's rays. `focal` is in pixels; `softness` biases the mip level."""
         distance, face, weights = self.cast(eye, view, np.array(1e4))
         hit = np.isfinite(distance)
         distance = np.where(hit, distance, np.float32(1e3))
-        plane = self._planes[face]
+        plane = self.plane(face, view)
         facing = np.einsum("yxc,yxc->yx", plane, view)
-        plane *= -np.sign(facing)[..., None]
         normal = unit(np.einsum("yxk,yxkc->yxc", weights, self._normals[face]))
         normal[np.einsum("yxc,yxc->yx", normal, plane) < 0] *= -1
         uv = np.einsum("yxk,yxkc->yxc", weights, self._uv[face])

@@ -1,0 +1,1 @@
+"""Judging a model: its scores beside two baselines, and a contact sheet."""

@@ -1,0 +1,64 @@
+"""One step's loss: frames unrolled through the model's own history, and every weighted term."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from numpy.random import Generator
+from torch import Tensor
+
+from relume.training import losses, recurrence
+from relume.training.critic import Critic, disguise
+from relume.training.features import DinoDistance
+from relume.training.recipe import Recipe
+
+Forward = Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]
+Terms = dict[str, Tensor]
+
+
+class Objective:
+    def __init__(self, recipe: Recipe, forward: Forward, device: torch.device) -> None:
+        self._recipe, self._forward = recipe, forward
+        self._dino = DinoDistance(recipe.feature_model).to(device) if recipe.features else None
+        self.critic = Critic().to(device) if recipe.adversarial else None
+
+    def _frame(self, crops: dict[str, Tensor], past: Tensor) -> tuple[Terms, Tensor]:
+        recipe, colour, target = self._recipe, crops["colour"], crops["target"]
+        moved, inside = recurrence.reproject(past, crops["motion"])
+        history, drift = moved[..., :3] * crops["gain"], target - moved[..., 3:] * crops["gain"]
+        confidence = inside * crops["trust"]
+        lanes = recurrence.with_history(crops["lanes"], history, confidence)
+        # Always with gradients, so that one compiled graph serves first and later frames.
+        head, guess, overflow = self._forward(lanes.requires_grad_())
+        output = recurrence.picture(head, colour, history, recipe.blend_scale * confidence)
+        terms = {
+            "reconstruction": losses.reconstruction(
+                output - target, crops["hud"], crops["fidelity"]
+            ),
+            "steady": recipe.steady
+            * losses.steadiness(output, history, drift.detach(), confidence),
+            "guides": recipe.guides * losses.guidance(guess, crops["guides"], crops["guided"]),
+            "overflow": overflow,
+        }
+        if recipe.grid:
+            terms["grid"] = recipe.grid * losses.grid(output - colour)
+        if recipe.energy:
+            terms["energy"] = recipe.energy * losses.energy(output - colour, target - colour)
+        return terms, torch.cat([output, target], -1)
+
+    def __call__(
+        self, rng: Generator, frames: list[dict[str, Tensor]], past: Tensor
+    ) -> tuple[Terms, Tensor]:
+        """The weighted terms, and the last frame's output and target."""
+        total: Terms = {}
+        for crops in frames:
+            terms, past = self._frame(crops, past)
+            total = {name: total.get(name, 0) + term / len(frames) for name, term in terms.items()}
+        output, target = past[..., :3], past[..., 3:].detach()
+        if self._dino:  # it costs more than the model, so it sees a quarter of the crops
+            some = slice(-max(1, len(output) // 4), None)
+            total["features"] = self._recipe.features * self._dino(output[some], target[some])
+        if self.critic:
+            doubt = F.softplus(-self.critic(disguise(rng, output))) * frames[-1]["strength"]
+            total["adversarial"] = self._recipe.adversarial * doubt.mean()
+        return total, past.detach()

@@ -1,0 +1,117 @@
+"""Everything that a training run learns, and one step of learning it."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from relume.engines.torch.engine import cpu_has_bf16
+from relume.errors import RelumeError
+from relume.network.plan import FP8_MATRICES
+from relume.training import parameters
+from relume.training.critic import disguise
+from relume.training.muon import Muon
+from relume.training.objective import Objective, Terms
+from relume.training.recipe import Recipe
+from relume.training.samples import Sampler
+from relume.training.student import Student
+from relume.training.team import Team
+from relume.weights.load import load_model
+from relume.weights.model import BASIC_CONTROLS, Model
+
+_CRITIC_RATE = 1e-3
+
+
+def _optimisers(student: nn.Module, bf16: bool) -> list[Optimizer]:
+    """Muon for the network's plain matrices, AdamW for the rest."""
+    matrices: list[Tensor] = []
+    others: list[Tensor] = []
+    for name, parameter in student.named_parameters():
+        plain = name.removesuffix(".original").rpartition(".")[2] in FP8_MATRICES
+        (matrices if plain else others).append(parameter)
+    adam = torch.optim.AdamW(others, betas=(0.9, 0.99), weight_decay=0.0, fused=True)
+    return [Muon(matrices, bf16=bf16), adam]
+
+
+class Run:
+    def __init__(self, recipe: Recipe, team: Team, *, compiled: bool) -> None:
+        self._recipe, self._team, device = recipe, team, team.device
+        self._start = start = load_model(recipe.start) if recipe.start else None
+        if not (layout := recipe.layout or (start and start.layout)):
+            raise RelumeError("The recipe has neither a layout nor a start. Give it one of them.")
+        self._layout = layout
+        self._precision = recipe.precision or (start.precision if start else "float")
+        torch.manual_seed(recipe.seed)
+        fp8 = self._precision == "fp8"
+        network = parameters.trainable_network(layout, start, fp8=fp8)
+        self._student = student = Student(network, fp8=fp8).to(device)
+        bf16 = cpu_has_bf16() if device.type == "cpu" else device.type in ("cuda", "xpu")
+
+        def forward(lanes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
+                return student(lanes)
+
+        fast = torch.compile(forward, dynamic=False) if compiled else forward
+        self._objective = Objective(recipe, fast, device)
+        self.optimisers = _optimisers(student, bf16)
+        self._means = {
+            n: p.detach().clone() for n, p in network.named_parameters() if recipe.average
+        }
+        self.state = network.state_dict(keep_vars=True)  # all that a checkpoint holds
+        self.state |= student.probe.state_dict(prefix="probe.", keep_vars=True)
+        self.state |= {f"average.{name}": mean for name, mean in self._means.items()}
+        if critic := self._objective.critic:
+            self.state |= critic.state_dict(prefix="critic.", keep_vars=True)
+            adam = torch.optim.Adam(critic.parameters(), _CRITIC_RATE, (0.5, 0.99), fused=True)
+            self.optimisers.append(adam)
+
+    def _descend(self, step: int, loss: Tensor, learner: nn.Module, by: list[Optimizer]) -> None:
+        learner.zero_grad()
+        torch.autograd.backward(loss, inputs=list(learner.parameters()))
+        self._team.average_gradients(learner)
+        if not math.isfinite(torch.nn.utils.clip_grad_norm_(learner.parameters(), 0.5)):
+            raise RelumeError(
+                f"Training diverged at step {step}. Lower the recipe's learning_rate, or try "
+                "another --seed."
+            )
+        for optimiser in by:
+            optimiser.step()
+
+    def learn(self, step: int, sampler: Sampler) -> tuple[Terms, Tensor, Tensor]:
+        """Returns the loss's terms, the last frame's colour, and its output and target."""
+        recipe, device = self._recipe, self._team.device
+        rng = np.random.default_rng([recipe.seed, step, self._team.rank, 1])
+        batch, before = sampler.batch(step)
+        frames = [{k: torch.from_numpy(v).to(device) for k, v in crops.items()} for crops in batch]
+        terms, past = self._objective(rng, frames, torch.from_numpy(before).to(device))
+        sampler.remember(past.cpu().numpy())
+        for optimiser in self.optimisers[:2]:
+            optimiser.param_groups[0]["lr"] = recipe.learning_rate * recipe.rate(step)
+        loss = torch.stack(list(terms.values())).sum()
+        self._descend(step, loss, self._student, self.optimisers[:2])
+        if critic := self._objective.critic:
+            photos = torch.from_numpy(sampler.photos(rng, *past.shape[:2])).to(device)
+            terms["critic"] = critic.own_loss(disguise(rng, photos), disguise(rng, past[..., :3]))
+            self._descend(step, terms["critic"], critic, self.optimisers[2:])
+        for name, mean in self._means.items():  # early on, it reaches back a tenth of the run
+            mean.lerp_(self.state[name].detach(), max(1 - recipe.average, 10 / (step + 10)))
+        return terms, frames[-1]["colour"], past
+
+    def finish(self, name: str, credits: list[str]) -> Model:
+        """The model, with the averaged weights if the recipe keeps them."""
+        for key, mean in self._means.items():
+            self.state[key].data.copy_(mean)
+        start, teacher = self._start, self._recipe.teacher and load_model(self._recipe.teacher)
+        inherited = [line for m in (start, teacher) if m for line in m.credits.splitlines()]
+        return Model(
+            name,
+            self._precision,
+            self._layout,
+            parameters.export(self._student.network),
+            self._recipe.blend_scale,
+            "\n".join(dict.fromkeys(inherited + credits)),
+            BASIC_CONTROLS | (start.controls if start else frozenset()),
+            start.unread if start and start.layout == self._layout else {},
+        )

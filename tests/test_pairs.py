@@ -1,0 +1,146 @@
+"""`relume pairs`, and the checks on a user's own pictures."""
+
+import shutil
+
+import cv2
+import numpy as np
+import pytest
+from furniture import write_library
+from PIL import Image
+from support import FIXTURES, relume_command, scenery
+from training_support import TINY, own_pairs, train, write_pictures
+
+from relume import RelumeError, Renderer
+from relume.training.augment import Framing
+from relume.training.dataset import Dataset, read_pair
+from relume.training.evaluation import measures
+from relume.training.evaluation.scores import Evaluation
+from relume.training.pairs import HELD_OUT, TRAIN, PairSet, read_picture
+
+pytestmark = pytest.mark.xdist_group("pairs")
+
+
+def make_pairs(folder, assets, *extra):
+    sources = ["--assets", assets, "--photos", assets]
+    small = ["--size", 64, "--views", 3, "--threads", 1]
+    return relume_command("pairs", "-o", folder, *sources, *small, *extra)
+
+
+@pytest.fixture(scope="module")
+def assets(tmp_path_factory):
+    return write_library(tmp_path_factory.mktemp("assets"))
+
+
+@pytest.fixture(scope="module")
+def pairs(tmp_path_factory, assets):
+    folder = tmp_path_factory.mktemp("pairs")
+    run = make_pairs(folder, assets, "--scenes", 6)
+    assert run.returncode == 0, run.stderr
+    assert "lomiri-wallpapers" in run.stderr
+    return PairSet.open(folder)
+
+
+def test_pairs_differ_visibly_and_credit_their_sources(pairs):
+    rendered = [read_pair(pairs, TRAIN, name) for name in pairs.names(TRAIN, "albedo")]
+    assert (len(rendered), len(pairs.names(TRAIN)), len(pairs.names(HELD_OUT))) == (15, 20, 3)
+    bare = [pair for pair in rendered if "hud" not in pair]  # a HUD may hide all of so small a view
+    assert 18 < np.mean([measures.psnr(p["input"] / 255, p["target"] / 255) for p in bare]) < 34
+    assert {source["licence"] for source in pairs.sources} == {"CC0-1.0", "public domain"}
+    assert pairs.names(HELD_OUT, "photos") == ["coffee"]
+    assert "coffee" not in pairs.names(TRAIN, "photos")
+
+
+def test_the_hud_is_the_same_on_both_sides(pairs):
+    covered = [read_pair(pairs, TRAIN, name) for name in pairs.names(TRAIN, "hud")]
+    assert covered
+    for pair in covered:
+        assert np.array_equal(*(pair[side][pair["hud"] > 127] for side in ("input", "target")))
+
+
+@pytest.mark.parametrize("flip", [1, -1])
+def test_motion_leads_to_the_previous_frame_however_it_is_framed(pairs, flip):
+    framing, errors = Framing((slice(0, 64), slice(0, 64)), flip, 96), []
+    for scene in ("00001", "00003", "00005"):
+        before, now = (
+            framing.apply(read_pair(pairs, TRAIN, f"{scene}-0{n}", ("input", "normal", "motion")))
+            for n in (1, 2)
+        )
+        grid = np.dstack(np.indices((96, 96))[::-1]).astype(np.float32)
+        maps = (grid + share * now["motion"] for share in (1, 0, -1))
+        warped = (cv2.remap(before["input"], m, None, cv2.INTER_LINEAR) for m in maps)
+        errors.append([abs(picture - now["input"])[8:-8, 8:-8].mean() for picture in warped])
+    true, none, reversed_ = np.sum(errors, 0)
+    assert true < none < reversed_
+
+
+def test_pairs_resume_with_the_same_pictures_and_never_mix(tmp_path, pairs, assets):
+    copy = PairSet.open(shutil.copytree(pairs.folder, tmp_path / "copy"))
+    (copy.folder / "train" / "target" / "00002-01.png").unlink()
+    assert make_pairs(copy.folder, assets, "--scenes", 3).returncode == 0
+    assert np.array_equal(*(s.layer(TRAIN, "target", "00002-01") for s in (copy, pairs)))
+    run = make_pairs(copy.folder, assets, "--seed", 1)
+    assert (run.returncode, "other settings" in run.stderr) == (2, True)
+
+
+def test_missing_furniture_is_explained(tmp_path):
+    run = make_pairs(tmp_path / "pairs", tmp_path)
+    assert (run.returncode, "sweethome3d-furniture" in run.stderr) == (2, True)
+
+
+def test_a_made_set_trains_and_gives_every_score_for_pairs(tmp_path, pairs):
+    model = train(pairs.folder, tmp_path / "state", TINY)
+    assert "Photograph: astronaut (public domain), by NASA" in model.credits
+    scores = {s.key: s.values for s in Evaluation(Renderer(), pairs, None).scores("")}
+    assert scores.keys() >= {"psnr", "flip", "true_light", "sizes", "flicker_pan", "cut", "zero"}
+    assert scores["true_light"]["input"] == 0 < scores["true_light"]["model"]
+
+
+@pytest.mark.parametrize(("version", "layers"), [(1, 2), (2, 5)])
+def test_stored_pair_sets_still_open(version, layers):
+    stored = PairSet.open(FIXTURES / f"pairs-v{version}")
+    pair = read_pair(stored, TRAIN, stored.names(TRAIN)[-1])
+    assert [picture.shape[:2] for picture in pair.values()] == [(32, 32)] * layers
+    assert Dataset([stored], 32, photos=False).entries
+    assert "CC0" in stored.credits[0]
+
+
+def test_a_tenth_of_a_users_pairs_is_held_out(tmp_path):
+    for count, held in ((1, []), (3, ["shot 02"]), (21, ["shot 09", "shot 19"])):
+        own = PairSet.open(own_pairs(tmp_path / str(count), count))
+        assert own.names(HELD_OUT) == own.names(HELD_OUT, "target") == held
+        assert len(own.names(TRAIN)) == count - len(held)
+
+
+def test_every_bad_file_is_named_at_once(tmp_path):
+    own = own_pairs(tmp_path, 8)
+    (own / "target" / "shot 00.webp").rename(own / "target" / "stray.webp")
+    (own / "input" / "shot 01.png").write_bytes((own / "input" / "shot 01.png").read_bytes()[:300])
+    Image.fromarray(scenery(40, 40)).save(own / "target" / "shot 02.webp")
+    Image.fromarray(scenery(72, 64)).save(own / "input" / "shot 03.jpg")
+    for path in (own / "input" / "shot 04.png", own / "target" / "shot 04.webp"):
+        Image.fromarray(scenery(20, 64)).save(path)
+    (own / "input" / ".DS_Store").touch()
+    with pytest.raises(RelumeError) as error:
+        Dataset([PairSet.open(own)], 32, photos=False)
+    for fault in (
+        "shot 00 has no match",
+        "stray has no match",
+        "shot 01.png is not a readable picture",
+        "shot 02.webp is 40x40, but its input is 72x64",
+        "2 files named shot 03",
+        "shot 04.png is 20x64, smaller than",
+    ):
+        assert fault in str(error.value)
+    assert "DS_Store" not in str(error.value)
+
+
+def test_unpaired_frames_need_photographs_and_their_recipe(tmp_path):
+    write_pictures(tmp_path / "input", [scenery(64, 64)])
+    for photos, cure in ((False, "--recipe look"), (True, "photos/")):
+        with pytest.raises(RelumeError, match=cure):
+            Dataset([PairSet.open(tmp_path)], 32, photos=photos)
+
+
+def test_sixteen_bit_grey_is_not_clipped(tmp_path):
+    Image.fromarray(np.full((4, 4), 0x8000, np.uint16)).save(tmp_path / "grey.png")
+    assert (read_picture(tmp_path / "grey.png") == 128).all()
