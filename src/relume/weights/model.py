@@ -1,7 +1,7 @@
 """A model: a layout and its parameters."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -60,10 +60,14 @@ class Model:
             total.update(np.ascontiguousarray(tensor).data)
         return total.hexdigest()
 
-    def block_weights(self, block: Block, precision: Precision) -> dict[str, Array]:
+    def block_weights(
+        self, block: Block, precision: Precision, *, without: Collection[str] = ()
+    ) -> dict[str, Array]:
         """One block's parameters in float32, as `precision` uses them."""
         weights = {}
         for name in block.shapes():
+            if name in without:
+                continue
             tensor = self.tensors[block.key(name)]
             if tensor.dtype == np.uint8:
                 tensor = e4m3.widen(tensor)
