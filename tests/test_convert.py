@@ -28,6 +28,11 @@ def test_a_shipped_model_converts_by_name(tmp_path):
     assert_same(relume.load_model(tmp_path / "new/m.safetensors"), relume.load_model())
 
 
+def test_the_same_model_always_gives_the_same_file(source):
+    run("convert", source, "-o", again := source.with_name("again.safetensors"))
+    assert again.read_bytes() == source.read_bytes()
+
+
 @pytest.mark.parametrize(("flags", "precision"), [((), "float"), (("--precision", "fp8"), "fp8")])
 def test_an_onnx_file_says_what_it_holds(source, flags, precision):
     run("convert", source, "-o", source.with_suffix(".onnx"), *flags)

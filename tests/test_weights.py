@@ -23,6 +23,12 @@ def test_a_float_model_that_names_no_controls_has_tone_and_structure():
     assert relume.load_model(FIXTURES / "model-v1.safetensors").controls == {"tone", "structure"}
 
 
+def test_the_optional_keys_of_version_1_still_open():
+    model = relume.load_model(FIXTURES / "model-v1-optional.safetensors")
+    assert model.controls == {"skin", "tone"}
+    assert list(model.unread.items()) == [("second", b"\xeb\x39"), ("first", b"")]
+
+
 def test_a_bare_name_stands_for_the_highest_number(tmp_path, monkeypatch):
     monkeypatch.setattr(load, "_SHIPPED", tmp_path)
     for name in ("default-2", "default-10", "default-9", "fast-1"):

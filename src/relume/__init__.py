@@ -2,7 +2,9 @@
 
 from relume.engines import create_engine
 from relume.engines.base import Engine
+from relume.engines.module import to_module
 from relume.errors import RelumeError
+from relume.frame.blocks import block_outputs
 from relume.frame.controls import Controls
 from relume.frame.presets import load_preset, save_preset
 from relume.frame.renderer import Renderer
@@ -17,9 +19,11 @@ __all__ = [
     "RelumeError",
     "Renderer",
     "Result",
+    "block_outputs",
     "create_engine",
     "load_model",
     "load_preset",
     "render_file",
     "save_preset",
+    "to_module",
 ]

@@ -42,7 +42,7 @@ def _is_plain(name: str) -> bool:
         return attribute.endswith(("Storage", "Size")) or attribute.islower()
     if module == "torch._utils":
         return attribute.startswith(("_rebuild_tensor", "_rebuild_parameter"))
-    return name in ("collections OrderedDict", "__builtin__ set", "_codecs encode")
+    return name == "collections OrderedDict"
 
 
 def check_archive(path: Path) -> None:
@@ -111,7 +111,7 @@ def _from_records(tensors: dict[str, Any], metadata: object) -> Model:
 
 @functools.cache
 def _parameters(layout: Layout) -> dict[str, tuple[Block, str]]:
-    found = {}
+    found: dict[str, tuple[Block, str]] = {}
     for block in blocks_of(layout):
         number = block.index if layout == NVIDIA_71 else _SMALL_NUMBERS[block.index]
         names = _NAMES | (_SPLIT_NAMES if block.ffn == "split" else {})
@@ -151,8 +151,11 @@ def _from_state(state: dict[str, Any]) -> Model:
 def read(path: Path) -> Container:
     check_archive(path)
     checkpoint: Any = _unpickle(path)
-    if native := _tensors(checkpoint, "native_records"):
-        return Container("pytorch", _from_records(native, checkpoint.get("metadata")), path)
-    if state := _tensors(checkpoint, "state_dict"):
-        return Container("pytorch", _from_state(state), path)
+    try:
+        if native := _tensors(checkpoint, "native_records"):
+            return Container("pytorch", _from_records(native, checkpoint.get("metadata")), path)
+        if state := _tensors(checkpoint, "state_dict"):
+            return Container("pytorch", _from_state(state), path)
+    except RuntimeError as error:  # an element type or a view that PyTorch cannot convert
+        raise RelumeError(f"One of its tensors is unreadable ({str(error)[:200]}).") from error
     raise RelumeError("It is a PyTorch file with neither native_records nor a state_dict.")

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
 from relume.arrays import Array
 from relume.errors import RelumeError
@@ -188,4 +187,4 @@ def packed_bytes(payloads: Mapping[str, Bytes]) -> bytes:
         "payload_contract": "Each tensor is one record's payload, unchanged.",
     }
     tensors = {record: np.frombuffer(payload, np.uint8) for record, payload in payloads.items()}
-    return safetensors.numpy.save(tensors, metadata)
+    return store.serialise(tensors, metadata)

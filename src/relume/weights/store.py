@@ -10,6 +10,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from relume.arrays import Array
 from relume.errors import RelumeError
 from relume.files import atomic_write
 from relume.network.layout import Layout
@@ -30,12 +31,21 @@ def metadata_of(model: Model) -> dict[str, str]:
     }
 
 
+def serialise(tensors: dict[str, Array], metadata: dict[str, str]) -> bytes:
+    """A safetensors file that is the same every time. The library shuffles the metadata."""
+    plain = memoryview(safetensors.numpy.save(tensors))
+    start = 8 + int.from_bytes(plain[:8], "little")
+    header = json.dumps({"__metadata__": metadata} | json.loads(bytes(plain[8:start]))).encode()
+    header += b" " * (-len(header) % 8)
+    return b"".join([len(header).to_bytes(8, "little"), header, plain[start:]])
+
+
 def to_bytes(model: Model) -> bytes:
     metadata = {"format": FORMAT, "version": str(VERSION)} | metadata_of(model)
     if model.unread:
         metadata["unread"] = json.dumps({name: data.hex() for name, data in model.unread.items()})
     tensors = {key: np.ascontiguousarray(tensor) for key, tensor in model.tensors.items()}
-    return safetensors.numpy.save(tensors, metadata)
+    return serialise(tensors, metadata)
 
 
 def save(model: Model, path: Path) -> None:

@@ -1,0 +1,86 @@
+"""Looking inside the network: the output of any block for one frame."""
+
+import logging
+import numbers
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, cast
+
+from relume.arrays import Array
+from relume.engines import EXACT_PRECISIONS, ModelSource, as_model, create_engine
+from relume.engines.base import Engine, FrameInputs
+from relume.errors import RelumeError
+from relume.frame.checks import checked_frame
+from relume.frame.controls import Controls
+from relume.frame.exact import ExactPixels
+from relume.frame.guides import Guides, size_of
+from relume.frame.lanes import make_lanes
+from relume.frame.reference import Pixels
+from relume.frame.steering import idle_controls, steer
+from relume.network.geometry import field_size
+from relume.network.plan import Block, blocks_of
+from relume.weights import e4m3
+from relume.weights.model import Model
+
+if TYPE_CHECKING:
+    from relume.engines.exact.engine import ExactEngine
+    from relume.engines.torch.engine import TorchEngine
+
+_log = logging.getLogger("relume")
+
+
+def _wanted(model: Model, blocks: Iterable[int] | None) -> set[int]:
+    every = range(len(blocks_of(model.layout)))
+    chosen = every if blocks is None else list(blocks) if isinstance(blocks, Iterable) else []
+    if not chosen or not all(isinstance(b, numbers.Integral) and b in every for b in chosen):
+        raise RelumeError(
+            f"blocks is {blocks!r}. Give a list of numbers from 0 to {every[-1]} for {model.name}."
+        )
+    return set(chosen)
+
+
+def _walk(engine: Engine, lanes: Array) -> Iterator[tuple[Block, Array]]:
+    if engine.precision in EXACT_PRECISIONS:
+        steps = cast("ExactEngine", engine).walk(lanes)
+        return ((block, e4m3.widen(codes)) for block, codes, _ in steps)
+    import torch
+
+    network = cast("TorchEngine", engine).network.requires_grad_(False)
+    return ((block, z[0].numpy()) for block, z, _ in network.walk(torch.tensor(lanes)[None]))
+
+
+def block_outputs(
+    frame: Array,
+    *,
+    model: ModelSource = "default",
+    blocks: Iterable[int] | None = None,
+    controls: Controls | None = None,
+    precision: str | None = None,
+    padding: bool = False,
+) -> dict[int, Array]:
+    """By block number, float32 [rows, columns, channels], for a frame without history.
+
+    blocks: which to keep; all by default. The network runs only as far as the last of them.
+    controls: only `seed` and those that the network sees apply.
+    precision: `float` and `fp8` run on the reference, which needs the `torch` extra.
+    padding: keep the tokens of the whole padded field, and not only those that cover the frame.
+    """
+    frame, model = checked_frame(frame), as_model(model)
+    wanted, size = _wanted(model, blocks), size_of(frame)
+    controls = Controls() if controls is None else controls
+    if not isinstance(controls, Controls):
+        raise RelumeError(f"controls is {controls!r}. Give a relume.Controls.")
+    for message in idle_controls(controls, Guides(None, None, None), model.name, model.controls):
+        _log.warning("%s", message)
+    exact = precision in EXACT_PRECISIONS
+    engine = create_engine(model, backend="native" if exact else "torch", precision=precision)
+    colour = (ExactPixels if exact else Pixels)(engine).to_colour(frame)
+    steering = steer(controls, model.controls, masked=False)
+    inputs = FrameInputs(colour, counter=controls.seed, **steering._asdict())
+    outputs = {}
+    for block, output in _walk(engine, make_lanes(inputs, field_size(model.layout, size))):
+        if block.index in wanted:
+            columns, rows = (-(-side // (block.patch << block.level)) for side in size)
+            outputs[block.index] = output if padding else output[:rows, :columns].copy()
+        if len(outputs) == len(wanted):
+            break
+    return outputs
