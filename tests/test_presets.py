@@ -64,6 +64,7 @@ def test_what_is_saved_comes_back(tmp_path, controls):
         lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
         lambda text: f"# Café\n{text}".encode("cp1252"),
         lambda text: text.replace("\n", "\r").rstrip(),
+        lambda text: text.replace(" = ", "\u00a0= "),
         str.upper,
         str.title,
         lambda text: text.replace("_", "-").replace("colour", "color"),
@@ -98,6 +99,11 @@ def test_a_file_is_read_as_people_save_it(tmp_path, saved):
 def test_a_fault_is_named_with_its_file(tmp_path, text, cause):
     with pytest.raises(RelumeError, match=f"мой preset.toml.*{cause}"):
         loaded(tmp_path, text)
+
+
+def test_an_empty_file_is_pointed_out(tmp_path, caplog):
+    assert loaded(tmp_path, "") == Controls()
+    assert "empty" in caplog.text
 
 
 def test_names(tmp_path, monkeypatch):

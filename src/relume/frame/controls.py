@@ -86,6 +86,10 @@ class Controls:
             object.__setattr__(self, name, _checked(name, value))
 
 
+def weighs_bands(controls: Controls) -> bool:
+    return (controls.detail, controls.colour) != (1, 1)
+
+
 def _within(value: Any, kind: type, least: float, greatest: float) -> bool:
     return isinstance(value, kind) and bool(least <= value <= greatest)  # type: ignore[operator]
 

@@ -3,8 +3,10 @@
 import codecs
 import dataclasses
 import json
+import logging
 import os
 import re
+import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,7 @@ PRESETS = {
     "draft": Controls(scale=0.5),
 }
 _FORMAT, _VERSION = "relume-preset", 1
+_log = logging.getLogger("relume")
 _MOST_BYTES = 1 << 14
 _KEYS = [field.name for field in dataclasses.fields(Controls)]
 
@@ -53,13 +56,14 @@ def _table(text: str) -> dict[str, Any]:
 
 
 def from_toml(text: str) -> Controls:
-    text = re.sub(r"\r+\n?", "\n", text)
-    table = _table(text)
+    text = unicodedata.normalize("NFKC", re.sub(r"\r+\n?", "\n", text))  # no-break spaces, say
+    if not (table := _table(text)):
+        _log.warning("The preset is empty, so it changes no control.")
     if table.pop("format", _FORMAT) != _FORMAT:
         raise RelumeError(f'It is another kind of file. A preset has format = "{_FORMAT}".')
-    if (version := table.pop("version", _VERSION)) != _VERSION:
+    if (version := str(table.pop("version", _VERSION))) != str(_VERSION):
         raise RelumeError(
-            f"Its version is {version!r:.40}, and this Relume reads {_VERSION}. Upgrade Relume."
+            f"Its version is {version:.40}, and this Relume reads {_VERSION}. Upgrade Relume."
         )
     values = {}
     for written, value in table.items():

@@ -1,8 +1,8 @@
 """From one frame to the next picture, with the history of a stream."""
 
 import logging
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
+from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
@@ -13,32 +13,17 @@ from relume.engines.native.engine import NativeEngine
 from relume.errors import RelumeError
 from relume.frame import checks, exact
 from relume.frame.canvas import Canvas
-from relume.frame.controls import Controls
+from relume.frame.controls import Controls, weighs_bands
 from relume.frame.grade import graded
 from relume.frame.guides import Guides, fitted_guides, rendered_part, size_of
+from relume.frame.history import Past
 from relume.frame.native import NativePixels
 from relume.frame.reference import Pixels
-from relume.frame.steering import Steering, idle_controls, steer
+from relume.frame.steering import idle_controls, steer
 from relume.limits import SEEDS
 from relume.network.geometry import Size
 
-if TYPE_CHECKING:
-    from relume.frame.flow import Motion
-
 _log = logging.getLogger("relume")
-
-
-@dataclass(frozen=True)
-class _Past:
-    watched: Array  # the last input, at the size at which motion is followed
-    neurals: list[Array]  # each pass's last picture, before grade and intensity
-    canvas: Canvas
-    steering: Steering
-    frames: int  # since the last reset
-
-    def goes_on_with(self, canvas: Canvas, steering: Steering, passes: int) -> bool:
-        same_work = (self.canvas, len(self.neurals)) == (canvas, passes)
-        return same_work and not steering.differs_from(self.steering)
 
 
 def _pixels_for(engine: Engine) -> Pixels:
@@ -47,33 +32,19 @@ def _pixels_for(engine: Engine) -> Pixels:
     return NativePixels(engine) if isinstance(engine, NativeEngine) else Pixels(engine)
 
 
-def _follow(pixels: Pixels, past: _Past, watched: Array, motion: Array | str) -> "Motion | None":
-    """The motion on the canvas, or None at a cut."""
-    from relume.frame import flow  # OpenCV is slow to import, and stills do without it
-
-    canvas = past.canvas
-    if isinstance(motion, str):
-        moved = pixels.estimate_motion(past.watched, watched)
-    else:
-        vectors = canvas.scale_motion(motion) if canvas.shrinks else motion
-        moved = flow.supplied(past.watched, watched, vectors)
-    if moved is None or canvas.is_source:
-        return moved
-    vectors = canvas.pad(canvas.scale_motion(moved.vectors))
-    return flow.Motion(vectors, canvas.shares(moved.confidence))
-
-
-def _finished(edit: Array, canvas: Canvas, controls: Controls, shares: Array | None) -> Array:
-    """From the edit on the canvas to the edit of the frame."""
+def _edited(
+    colour: Array, edit: Array, canvas: Canvas, controls: Controls, shares: Array | None
+) -> Array:
+    """The frame's colour with the edit that was made on the canvas, which this uses up."""
     edit = canvas.edit_at_source(edit)
-    if (controls.detail, controls.colour) != (1, 1):
+    if weighs_bands(controls):
         from relume.frame.filters import reweighted
 
         strengths = {"detail": controls.detail, "colour": controls.colour}
         edit = reweighted(edit, **strengths, repeats=canvas.repeats)
     if shares is not None:
         edit *= shares[..., :1] > 0  # resizing and blurring spread it to pixels that were kept out
-    return edit
+    return np.clip(np.add(edit, colour, out=edit), 0, 1, out=edit)
 
 
 class Renderer:
@@ -106,7 +77,7 @@ class Renderer:
         self._trained, self._exact = model.controls, engine.precision in EXACT_PRECISIONS
         self._pixels = _pixels_for(engine)
         self._warned: set[str] = set()
-        self._past: _Past | None = None
+        self._past: Past | None = None
 
     def render(
         self,
@@ -137,6 +108,7 @@ class Renderer:
         controls = Controls() if controls is None else controls
         if not isinstance(controls, Controls):
             raise RelumeError(f"controls is {controls!r}. Give a relume.Controls.")
+        controls = replace(controls, reset=True) if reset else controls
         size = size_of(frame)
         left, top, width, height = part = rendered_part(size, controls)
         canvas = Canvas.fit(Size(width, height), controls)
@@ -147,11 +119,11 @@ class Renderer:
             if not controls.enabled:
                 return self._skip(base)
             if canvas.source == size:
-                return self._render(scene, base, canvas, controls, guides, reset)
+                return self._render(scene, base, canvas, controls, guides)
             inside, result = np.s_[top : top + height, left : left + width], base.copy()
             cut = np.ascontiguousarray(scene[inside])
             under = cut if base is scene else np.ascontiguousarray(base[inside])
-            result[inside] = self._render(cut, under, canvas, controls, guides, reset)
+            result[inside] = self._render(cut, under, canvas, controls, guides)
             return result
         except MemoryError as error:
             raise RelumeError(
@@ -172,70 +144,62 @@ class Renderer:
         return base.copy()
 
     def _render(
-        self,
-        scene: Array,
-        base: Array,
-        canvas: Canvas,
-        controls: Controls,
-        guides: Guides,
-        reset: bool,
+        self, scene: Array, base: Array, canvas: Canvas, controls: Controls, guides: Guides
     ) -> Array:
         """`base` with the edit that the network makes to `scene`."""
         for message in idle_controls(controls, guides, self.model_name, self._trained):
             self._warn(message)
         if self._exact and (base[..., 3:] != checks.white_of(base)).any():
             self._warn("Exact precision makes the output opaque, as the original does.")
-        pixels, past = self._pixels, None if reset or controls.reset else self._past
+        pixels, colour = self._pixels, self._pixels.to_colour(scene)
+        passes, next_past = self._prepare(colour, canvas, controls, guides)
+        shares = guides.edit_shares()
+        on_canvas = passes[0].mask if guides.ui is None else canvas.shares(shares)
+        lines_up = canvas.is_source and base is scene and not weighs_bands(controls)
+        direct = lines_up and len(passes) == 1  # then the one blend writes the result itself
+        picture = passes[0].colour
+        for inputs in passes:
+            inputs = replace(inputs, colour=picture)
+            neural = pixels.blend_history(inputs, pixels.head(inputs), self._blend_scale)
+            next_past.neurals.append(kept := exact.truncated(neural) if self._exact else neural)
+            if controls.style and controls.tone:
+                neural = graded(kept, controls.style, controls.tone)
+            elif guides.ui is not None:
+                neural = kept  # the original does both in a later step, from the stored picture
+            under, inputs = base if direct else picture, replace(inputs, mask=on_canvas)
+            picture = pixels.apply_edit(under, inputs, neural, controls.intensity)
+        if not direct:
+            colour = colour if base is scene else pixels.to_colour(base)
+            if not lines_up:
+                picture = _edited(colour, picture - passes[0].colour, canvas, controls, shares)
+            picture = pixels.apply_edit(base, FrameInputs(colour), picture, 1.0)
+        self._past = next_past
+        return picture
+
+    def _prepare(
+        self, colour: Array, canvas: Canvas, controls: Controls, guides: Guides
+    ) -> tuple[list[FrameInputs], Past]:
+        """Each pass's inputs, all with the first one's colour, and a past that awaits its pictures."""
         steering = steer(controls, self._trained, masked=guides.mask is not None)
-        if past and not past.goes_on_with(canvas, steering, controls.passes):
+        past, scaled = self._past, canvas.scale(colour)
+        watched = scaled if canvas.shrinks else colour
+        if controls.reset or not (past and past.goes_on_with(canvas, steering, controls.passes)):
             past = None
-        colour = pixels.to_colour(scene)
-        scaled = canvas.scale(colour)
-        watched, moved = scaled if canvas.shrinks else colour, None
+        histories: list[Array | None] = [None] * controls.passes
+        confidence = None
         if past and guides.motion is not None:
-            moved = _follow(pixels, past, watched, guides.motion)
-            past = past if moved else None
+            if moved := past.motion_to(self._pixels, watched, guides.motion):
+                histories = [self._pixels.reproject(old, moved.vectors) for old in past.neurals]
+                confidence = moved.confidence
+            else:
+                past = None
         frames = past.frames if past else 0
         first = FrameInputs(
             canvas.pad(scaled),
-            confidence=moved.confidence if moved else None,
+            confidence=confidence,
             mask=canvas.shares(guides.mask),
             counter=(self._seed + controls.seed + frames) % SEEDS,
             **steering._asdict(),
         )
-        shares = guides.edit_shares()
-        on_canvas = first.mask if guides.ui is None else canvas.shares(shares)
-        plain = canvas.is_source and base is scene and (controls.detail, controls.colour) == (1, 1)
-        direct = plain and controls.passes == 1  # then the one blend writes the result itself
-        picture, neurals = first.colour, []
-        for index in range(controls.passes):
-            inputs = replace(first, colour=picture)
-            if past and moved:
-                inputs = replace(
-                    inputs, history=pixels.reproject(past.neurals[index], moved.vectors)
-                )
-            neural, shown = self._pass(inputs, controls, under_ui=guides.ui is not None)
-            neurals.append(neural)
-            inputs = replace(inputs, mask=on_canvas)
-            picture = pixels.apply_edit(
-                base if direct else picture, inputs, shown, controls.intensity
-            )
-        if not direct:
-            if base is not scene:
-                colour = pixels.to_colour(base)
-            if not plain:
-                picture = _finished(picture - first.colour, canvas, controls, shares)
-                np.clip(np.add(picture, colour, out=picture), 0, 1, out=picture)
-            picture = pixels.apply_edit(base, FrameInputs(colour), picture, 1.0)
-        self._past = _Past(watched, neurals, canvas, steering, frames + 1)
-        return picture
-
-    def _pass(
-        self, inputs: FrameInputs, controls: Controls, *, under_ui: bool
-    ) -> tuple[Array, Array]:
-        """The next history, and the picture that the input is blended towards."""
-        neural = self._pixels.blend_history(inputs, self._pixels.head(inputs), self._blend_scale)
-        kept = exact.truncated(neural) if self._exact else neural
-        if controls.style and controls.tone:
-            return kept, graded(kept, controls.style, controls.tone)
-        return kept, kept if under_ui else neural
+        passes = [replace(first, history=history) for history in histories]
+        return passes, Past(watched, [], canvas, steering, frames + 1)
