@@ -179,7 +179,7 @@ class Renderer:
     def _prepare(
         self, colour: Array, canvas: Canvas, controls: Controls, guides: Guides
     ) -> tuple[list[FrameInputs], Past]:
-        """Each pass's inputs, all with the first one's colour, and a past that awaits its pictures."""
+        """Each pass's inputs, with the first one's colour, and a past that awaits its pictures."""
         steering = steer(controls, self._trained, masked=guides.mask is not None)
         past, scaled = self._past, canvas.scale(colour)
         watched = scaled if canvas.shrinks else colour
