@@ -62,13 +62,13 @@ def test_motion_leads_to_the_previous_frame_however_it_is_framed(pairs, flip):
     framing, errors = Framing((slice(0, 64), slice(0, 64)), flip, 96), []
     for scene in ("00001", "00003", "00005"):
         before, now = (
-            framing.apply(read_pair(pairs, TRAIN, f"{scene}-0{n}", ("input", "normal", "motion")))
+            framing.apply(read_pair(pairs, TRAIN, f"{scene}-0{n}", ("input", "albedo", "motion")))
             for n in (1, 2)
         )
         grid = np.dstack(np.indices((96, 96))[::-1]).astype(np.float32)
         maps = (grid + share * now["motion"] for share in (1, 0, -1))
-        warped = (cv2.remap(before["input"], m, None, cv2.INTER_LINEAR) for m in maps)
-        errors.append([abs(picture - now["input"])[8:-8, 8:-8].mean() for picture in warped])
+        warped = (cv2.remap(before["albedo"], m, None, cv2.INTER_LINEAR) for m in maps)
+        errors.append([abs(picture - now["albedo"])[8:-8, 8:-8].mean() for picture in warped])
     true, none, reversed_ = np.sum(errors, 0)
     assert true < none < reversed_
 

@@ -137,7 +137,7 @@ def test_any_layout_trains_from_scratch_and_on_in_fp8(tmp_path, pairs, name):
     fresh = train(pairs, tmp_path / "state", replace(TINY, layout=LAYOUTS[name], steps=2, batch=1))
     assert abs(head_of(fresh)).max() > 0
     store.save(start := stand_in(LAYOUTS[name]), path := tmp_path / "start.safetensors")
-    recipe = replace(TINY, layout=None, start=str(path), steps=2, batch=1)
+    recipe = replace(TINY, layout=None, start=str(path), steps=2, batch=1, learning_rate=1e-4)
     tuned = train(pairs, tmp_path / "state", recipe)
     assert (tuned.precision, tuned.controls) == ("fp8", start.controls)
     matrix = tuned.tensors["blocks.0.qkv"].astype(np.float32)
