@@ -1,14 +1,17 @@
 import codecs
 from dataclasses import fields
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import FIXTURES
+from PIL import Image
+from support import FIXTURES, scenery
 
-from relume import Controls, RelumeError
+from relume import Controls, RelumeError, Renderer, load_preset, save_preset
+from relume.cli import app
 from relume.cli.controls import ControlFlags
-from relume.frame.presets import PRESETS, from_toml, load_preset, save_preset, to_toml
+from relume.frame.presets import PRESETS, from_toml, to_toml
 
 STORED = FIXTURES / "preset-v1.toml"
 EVERY_CONTROL = Controls(
@@ -121,6 +124,18 @@ def test_flags_override_a_preset_even_with_default_values():
     controls = ControlFlags(preset=str(STORED), tone=1, seed=0, wrap=False, skin=-1).controls()
     assert (controls.tone, controls.seed, controls.wrap, controls.skin) == (1, 0, False, None)
     assert (controls.structure, controls.style) == (0.84, 2)
+
+
+def test_the_command_renders_with_a_preset(tmp_path):
+    frame, (source, target, preset) = (
+        scenery(48, 32),
+        (tmp_path / n for n in ("a.png", "b.png", "p")),
+    )
+    Image.fromarray(frame).save(source)
+    preset.write_text("Style = 2\nIntensity = 0\nWrap = True\n")
+    app(["render", *map(str, (source, "-o", target, "--preset", preset)), "--intensity", "1.5"])
+    want = Renderer().render(frame, controls=Controls(style=2, intensity=1.5, wrap=True))
+    assert np.array_equal(Image.open(target), want)
 
 
 KEYS = st.sampled_from([field.name for field in fields(Controls)] + ["version", "format", "a.b"])

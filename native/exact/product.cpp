@@ -101,7 +101,7 @@ class Product {
     UNROLL for (int v = 0; v < kVectors; ++v) {
       const F start = F(I(sums[v]) & is_finite(sums[v]));
       powers[v] = greater(powers[v], F(I(binade(start)) & (start != 0)));
-      scales[v] = F(((127 << 23) - I(powers[v])) + ((127 + kFraction) << 23));
+      scales[v] = F((254 << 23) - I(powers[v])) * float(1 << kFraction);  // over the power
       runs[v] = __builtin_convertvector(start * scales[v], I);
     }
     for (int first = 0; first < kGroup; first += kRun) {

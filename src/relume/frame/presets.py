@@ -1,19 +1,18 @@
 """Presets: controls by name, or in a TOML file."""
 
-import codecs
 import dataclasses
 import json
 import logging
 import os
 import re
 import unicodedata
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from relume.errors import RelumeError
 from relume.files import atomic_write, check_output
 from relume.frame.controls import SWITCHES, Controls
+from relume.typed import nearest, read_text
 
 PRESETS = {
     "default": Controls(),
@@ -26,16 +25,7 @@ PRESETS = {
 }
 _FORMAT, _VERSION = "relume-preset", 1
 _log = logging.getLogger("relume")
-_MOST_BYTES = 1 << 14
 _KEYS = [field.name for field in dataclasses.fields(Controls)]
-
-
-def _nearest(word: str, choices: Iterable[str], kind: str) -> str:
-    import difflib
-
-    names = list(choices)
-    close = difflib.get_close_matches(word, names, n=1)
-    return f"Did you mean {close[0]!r}?" if close else f"The {kind} are {', '.join(names)}."
 
 
 def _table(text: str) -> dict[str, Any]:
@@ -78,7 +68,7 @@ def from_toml(text: str) -> Controls:
             )
             raise RelumeError(
                 f"There is no control {typed[1] if typed else written!r:.60}. "
-                f"{_nearest(key, [*_KEYS, 'format', 'version'], 'keys')}"
+                f"{nearest(key, [*_KEYS, 'format', 'version'], 'keys')}"
             )
         if key in values:
             raise RelumeError(f"It sets {key} twice. Remove one of the lines.")
@@ -97,19 +87,6 @@ def to_toml(controls: Controls) -> str:
     return "".join(f"{key} = {json.dumps(value)}\n" for key, value in entries.items())
 
 
-def _read(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(_MOST_BYTES + 1)
-    except OSError as error:
-        raise RelumeError(f"{error.strerror}. Check the file's permissions.") from error
-    if len(data) > _MOST_BYTES:
-        raise RelumeError(f"It is over {_MOST_BYTES:,} bytes. A preset is a few lines of TOML.")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Keys and values are ASCII, so another code page can spoil only comments.
-    return data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
-
-
 def load_preset(preset: str | os.PathLike[str]) -> Controls:
     """The controls in a TOML file, or those of a named preset if there is no such file."""
     if not isinstance(preset, str | os.PathLike):
@@ -117,12 +94,12 @@ def load_preset(preset: str | os.PathLike[str]) -> Controls:
     name = os.fspath(preset)
     if os.path.isfile(name):  # noqa: PTH113  (pathlib raises on a name that is too long)
         try:
-            return from_toml(_read(Path(name)))
+            return from_toml(read_text(Path(name)))
         except RelumeError as error:
             raise RelumeError(f"Cannot use the preset {name}. {error}") from error
     if name.lower() not in PRESETS:
         raise RelumeError(
-            f"There is no preset or file {name!r}. {_nearest(name.lower(), PRESETS, 'presets')}"
+            f"There is no preset or file {name!r}. {nearest(name.lower(), PRESETS, 'presets')}"
         )
     return PRESETS[name.lower()]
 
