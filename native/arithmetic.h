@@ -30,6 +30,12 @@ INLINE F cubic(F v) {
   return v * (t * (kKappa - kKappa / 8 * abs(t)) + 2 * kKappa);
 }
 
+// The activation, rounded. It is never far below zero, so one side needs no limit.
+template <bool kFp8>
+INLINE F activate(F v) {
+  return kFp8 ? r8<true, true>(min(cubic(v), splat(448.f))) : cubic(v);
+}
+
 // 2^y for moderate y: to 1e-4 where the result becomes BF16, and to 1e-7 elsewhere.
 INLINE F exp2(F y) {
 #if defined(__AVX512F__)

@@ -35,11 +35,16 @@ INLINE void normalise(const float* raw, float length, Unit* to) {
   }
 }
 
+INLINE Packed head_matrices(const Block& block, int h, Weights& weights) {
+  return weights.columns(block.qkv, block.width, {3 * h * kHeadWidth, 3 * kHeadWidth});
+}
+
 // The queries, keys and values of head h. `raw` is 32 FP32 rows to work in.
 template <bool kFp8>
-[[gnu::noinline]] void project_head(const Block& block, int h, const Unit* y, Head to, float* raw) {
-  const int rows = block.width / kPack;
-  const auto part = [&](int i) { return Packed{block.qkv + Index(3 * h + i) * kHeadWidth * rows}; };
+[[gnu::noinline]] void project_head(const Block& block, int h, Packed w, const Unit* y, Head to,
+                                    float* raw) {
+  const int rows = w.rows;
+  const auto part = [w](int i) { return w.from_output(i * kHeadWidth); };
   const float scale = block.head_scale[h] * (block.kind == Kind::global ? 5.65625f : 1.f);
   for (int i = 0; i < 2; ++i) {
     product(y, rows, part(i), kHeadWidth, FromZero{}, ToFloat{raw});
@@ -99,6 +104,15 @@ template <bool kFp8>
             [&](int n, int t, Panel& panel)
                 INLINED { store_scaled<false>(out, n, t, panel, totals); });
   }
+}
+
+// From scratch.x to head h's rows of scratch.mixed.
+template <bool kFp8>
+void window_head(const Block& block, int h, Packed w, const Scratch& scratch) {
+  const Head head{scratch.work + kTile * kTile};
+  project_head<kFp8>(block, h, w, scratch.x, head, scratch.work);
+  window_attention<kFp8>(head, block.prior + h * kTile * kTile, scratch.work,
+                         scratch.mixed + h * kHeadUnits);
 }
 
 // Streams over `tokens` keys, whose tiles lie `stride` apart from `first`. `work` is 96 rows.

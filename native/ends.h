@@ -7,30 +7,32 @@ namespace relume {
 namespace {
 
 // Calls take(n, t, panel) with the block's unrounded input for quad q, t counting within the quad.
-template <class Take>
+template <bool kFp8, class Take>
 INLINE void read_quad(const Job& job, const Tile& tile, int q, Take take) {
   const Block& block = *job.block;
   const int width = block.width, x = tile.x[q], y = tile.y[q];
   const Entry entry = block.entry;
-  const Unit* own = quad_at(job.level, x, y, width / kPack);
-  const Unit* coarse = nullptr;  // FP32 after the product of an up entry, else operands
+  const int rows = width / kLevelPack<kFp8>;
+  const Unit* own = quad_at(job.level, x, y, rows);
+  const Unit* coarse = nullptr;  // FP32 after the product of an up entry, else a level
   if (entry != Entry::none) {
-    coarse = quad_at(job.coarse, x / 2, y / 2, entry == Entry::up ? width : width / kPack);
+    coarse = quad_at(job.coarse, x / 2, y / 2, entry == Entry::up ? width : rows);
   }
   for (int n = 0; n < width; n += kPanel) {
     for (int t = 0; t < kQuad; t += kWidth) {
       Panel panel;
-      load_operand(own + t, kQuad, n, panel);
+      load_level<kFp8>(own + t, n, panel);
       if (entry == Entry::up) {
         UNROLL for (int j = 0; j < kPanel; ++j) {
           const F below = repeat_2x2(coarse + (n + j) * kQuad, corner(x, y), t);
           panel[j] = panel[j] * block.skip_scale[n + j] + below;
         }
       } else if (entry == Entry::merge) {
+        Panel below;
+        read_level<kFp8>(
+            n, below, [=](Index row) INLINED { return repeat_2x2(coarse + row, corner(x, y), t); });
         UNROLL for (int j = 0; j < kPanel; ++j) {
-          const F below = repeat_2x2(coarse + (n + j) / kPack * kQuad, corner(x, y), t);
-          panel[j] =
-              panel[j] * block.skip_scale[n + j] + unpack(below, j % kPack) * block.up_scale[n + j];
+          panel[j] = panel[j] * block.skip_scale[n + j] + below[j] * block.up_scale[n + j];
         }
       }
       take(n, t, panel);
@@ -40,13 +42,14 @@ INLINE void read_quad(const Job& job, const Tile& tile, int q, Take take) {
 
 // Fills scratch.x with the tile's input, and scratch.sum with the FFN's skip path.
 template <bool kFp8>
-void enter(const Job& job, const Tile& tile, const Scratch& scratch) {
+[[gnu::noinline]] void enter(const Job& job, const Tile& tile, const Scratch& scratch) {
   const Block& block = *job.block;
   const ToResidual<kFp8> to_ffn{scratch.x, scratch.sum, block.ffn_skip, block.wide_residual};
   if (block.entry == Entry::adapter) {
     window_lanes(job, tile, scratch.work);
     const int rows = kLanes * block.patch * block.patch;
-    product<false>(scratch.work, rows, Packed{block.adapter}, block.width, FromZero{}, to_ffn);
+    product<false>(scratch.work, rows, Packed{block.adapter, rows}, block.width, FromZero{},
+                   to_ffn);
     return;
   }
   for (int q = 0; q < 4; ++q) {
@@ -60,24 +63,29 @@ void enter(const Job& job, const Tile& tile, const Scratch& scratch) {
       }
     } else if (block.entry == Entry::none) {
       const ToResidual<false> already_rounded{scratch.x, scratch.sum, block.ffn_skip, true};
-      read_quad(job, tile, q, [=](int n, int t, Panel& panel) INLINED {
+      read_quad<kFp8>(job, tile, q, [=](int n, int t, Panel& panel) INLINED {
         already_rounded(n, q * kQuad + t, panel);
       });
     } else {
-      read_quad(job, tile, q,
-                [=](int n, int t, Panel& panel) INLINED { to_ffn(n, q * kQuad + t, panel); });
+      read_quad<kFp8>(job, tile, q,
+                      [=](int n, int t, Panel& panel) INLINED { to_ffn(n, q * kQuad + t, panel); });
     }
   }
 }
 
-// Writes the means of 2x2 tokens of the FP32 tile z to the coarse grid.
 template <bool kFp8>
-void pool(const Job& job, const Tile& tile, const float* z, Unit* work) {
+INLINE Unit* channels_at(const Job& job, const Grid& grid, int x, int y, Span span) {
+  constexpr int kPerUnit = kLevelPack<kFp8>;
+  return quad_at(grid, x, y, job.block->width / kPerUnit) + span.first / kPerUnit * kQuad;
+}
+
+// Writes the means of 2x2 tokens of z, the FP32 rows of the channels in `span`, to the coarse grid.
+template <bool kFp8>
+void pool(const Job& job, const Tile& tile, Span span, const float* z, Unit* work) {
   const auto add_pairs = []<int kRun>(F a, F b) INLINED {
     return alternate<kRun, 0>(a, b) + alternate<kRun, 1>(a, b);
   };
-  const int width = job.block->width;
-  for (int n = 0; n < width; n += kPanel) {
+  for (int n = 0; n < span.count; n += kPanel) {
     for (int t = 0; t < kQuad; t += kWidth) {  // four results per quad, in rows of two
       Panel panel;
       UNROLL for (int j = 0; j < kPanel; ++j) {
@@ -87,25 +95,26 @@ void pool(const Job& job, const Tile& tile, const float* z, Unit* work) {
             add_pairs.template operator()<1>(load(p + 2 * kWidth), load(p + 3 * kWidth));
         panel[j] = add_pairs.template operator()<2>(first, second) * 0.25f;
       }
-      store_operand<kFp8>(work + t, kQuad, n, panel);
+      store_level<kFp8>(work + t, n, panel);
     }
   }
   for (int q = 0; q < 4; ++q) {
     if (!tile.inside[q]) continue;
     const int x = tile.x[q], y = tile.y[q];
-    Unit* to = quad_at(job.coarse, x / 2, y / 2, width / kPack) + corner(x, y);
-    for (int row = 0; row < width / kPack; ++row) {
+    Unit* to = channels_at<kFp8>(job, job.coarse, x / 2, y / 2, span) + corner(x, y);
+    for (int row = 0; row < span.count / kLevelPack<kFp8>; ++row) {
       __builtin_memcpy(to + row * kQuad, work + row * kQuad + 4 * q, 8);
       __builtin_memcpy(to + row * kQuad + 4, work + row * kQuad + 4 * q + 2, 8);
     }
   }
 }
 
-inline void write_head(const Job& job, const Tile& tile, const float* z, float* work) {
+[[gnu::noinline]] inline void write_head(const Job& job, const Tile& tile, const Scratch& scratch) {
+  float* work = scratch.work;
   const Block& block = *job.block;
   const int patch = block.patch, pixels = patch * patch;
-  product<false>(z, block.width, Packed{block.head}, kHeadValues * pixels, FromZero{},
-                 ToFloat{work});
+  product<false>(scratch.sum, block.width, Packed{block.head, block.width}, kHeadValues * pixels,
+                 FromZero{}, ToFloat{work});
   const Index field_width = Index(job.level.columns) * 4 * patch;
   for (int t = 0; t < kTile; ++t) {
     const int q = t / kQuad;
@@ -119,27 +128,25 @@ inline void write_head(const Job& job, const Tile& tile, const float* z, float* 
   }
 }
 
-// Projects the heads' outputs onto the residual `sum`, and hands the block's result on.
+// Projects the heads' outputs onto the residual stream, and hands on the channels in `span`.
+// The last block's stay in scratch.sum, for `write_head`.
 template <bool kFp8>
-void leave(const Job& job, const Tile& tile, float* sum, const Scratch& scratch) {
-  const Block& block = *job.block;
-  const int width = block.width, rows = width / kPack;
-  const Packed projection{block.projection};
-  if (block.exit == Exit::head) {
-    product(scratch.mixed, rows, projection, width, From{sum}, ToFloat{sum});
-    write_head(job, tile, sum, scratch.work);
-    return;
-  }
+[[gnu::noinline]] void leave(const Job& job, const Tile& tile, Packed w, Span span,
+                             const Scratch& scratch) {
+  float* sum = scratch.sum + span.first * kTile;
+  if (job.block->exit == Exit::head) return accumulate(scratch.mixed, w.rows, w, span.count, sum);
+  Unit* spare = rows_from(scratch.grouped, span.first);
   Unit* quads[4];
   for (int q = 0; q < 4; ++q) {  // results for quads outside the level go where nobody reads them
-    quads[q] = tile.inside[q] ? quad_at(job.level, tile.x[q], tile.y[q], rows) : scratch.grouped;
+    quads[q] =
+        tile.inside[q] ? channels_at<kFp8>(job, job.level, tile.x[q], tile.y[q], span) : spare;
   }
-  const bool pools = block.exit != Exit::none;
-  product(scratch.mixed, rows, projection, width, From{sum}, [&](int n, int t, Panel& z) INLINED {
+  const bool pools = job.block->exit != Exit::none;
+  product(scratch.mixed, w.rows, w, span.count, From{sum}, [&](int n, int t, Panel& z) INLINED {
     if (pools) ToFloat{sum}(n, t, z);
-    store_operand<kFp8>(quads[t / kQuad] + t % kQuad, kQuad, n, z);
+    store_level<kFp8>(quads[t / kQuad] + t % kQuad, n, z);
   });
-  if (pools) pool<kFp8>(job, tile, sum, scratch.grouped);
+  if (pools) pool<kFp8>(job, tile, span, sum, spare);
 }
 
 }  // namespace

@@ -19,7 +19,13 @@ constexpr int kTile = 64;  // tokens: one window, or four quads in a row
 constexpr int kHeadWidth = 32;
 constexpr int kLanes = 16;
 constexpr int kHeadValues = 4;
-constexpr int kPanel = 4;  // outputs of a packed matrix that are stored together
+constexpr int kPanel = 4;           // outputs of a packed matrix that are stored together
+constexpr int kCodePack = 4;        // E4M3 codes per unit
+constexpr int kSlice = kHeadWidth;  // channels that one part of a step makes
+
+struct Span {
+  int first, count;
+};
 
 enum class Kind { window, global, bridge };
 enum class Ffn { dense, expert, split };
@@ -34,7 +40,8 @@ struct Block {
   int width, patch;
   bool wide_residual;    // the skip paths carry values before rounding
   int shift_x, shift_y;  // in quads
-  int groups, hidden;    // the FFN runs as `groups` slices of `hidden` channels
+  int groups, hidden;    // the FFN has `groups` branches of `hidden` channels
+  bool compact;          // the matrices on the next line are E4M3 codes
   const Unit *w0, *w1, *w2, *w3, *qkv, *projection;  // packed
   const float *adapter, *head;                       // packed, always FP32
   const float* prior;                                // [head][key][query]
@@ -68,7 +75,8 @@ struct Job {
   const float* lanes;  // the adapter reads these, or else `frame`
   const Frame* frame;
   float* head;
-  Unit* workspace;  // between the two passes of a global block
+  Unit* workspace;  // holds tiles between steps, from `first_tile` on
+  int first_tile;
 };
 
 // The product that changes width between two levels. It runs on the coarser one.
@@ -76,22 +84,38 @@ struct Linear {
   const Unit *input, *weights;
   Unit* output;
   int quads, inputs, outputs;
-  bool operand;  // round the result to an operand; otherwise keep it FP32
+  bool to_level;  // round the result and store it as a level; otherwise keep it FP32
 };
 
+// In running order. `group` is for a split FFN, `expand` for a dense one, `branch` for the others,
+// `attend` for a global block and `head` for the last block.
+enum class Step { enter, group, expand, branch, contract, heads, attend, leave, head };
+
 struct Kernels {
-  using Pass = void (*)(const Job&, int tile, Unit* scratch);
-  Pass window, bridge, global_keys, global_queries;
+  int level_pack;  // channels per unit of a level
+  void (*window)(const Job&, int tile, Unit* scratch);
+  void (*bridge)(const Job&, int tile, Unit* scratch);
+  void (*step)(const Job&, Step, int part, Span tiles, Unit* scratch);
   void (*linear)(const Linear&, int tile, Unit* scratch);
 };
 
 struct InstructionSet {
   const char* name;
-  int pack;  // channels per unit
+  int pack;  // channels per unit of an operand
   Kernels float_kernels, fp8_kernels;
+  void (*compress)(const Unit* packed, Index units, Unit* codes);
 };
 
-// The rows of kTile units that one thread needs to work in: a fixed part, and a part by width.
-constexpr Index kFixedScratchRows = 256, kScratchRowsPerChannel = 4;
+constexpr Index kFixedScratchRows = 256;
+
+// The rows of kTile units that one thread needs: the fixed part, and then either one window's
+// values or one step's decoded weights.
+static constexpr Index scratch_rows(Index width) { return 3 * kFixedScratchRows + 4 * width; }
+
+// The rows that hold one tile between steps. See `Scratch`.
+static constexpr Index held_rows(const Block& block, int pack) {
+  const bool wide = block.ffn == Ffn::dense || block.kind == Kind::global;
+  return block.width + (wide ? 7 : 3) * block.width / pack;
+}
 
 }  // namespace relume

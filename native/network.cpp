@@ -1,4 +1,4 @@
-// Python's view of the kernels: packing weights, and running one step over a whole level.
+// Python's view of the kernels: packing weights, and checking what a block is given.
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -9,7 +9,7 @@
 
 #include "arrays.h"
 #include "cpu.h"
-#include "pool.h"
+#include "runner.h"
 
 namespace relume {
 namespace {
@@ -46,6 +46,13 @@ void pack_matrices(const Input& from, const Output& to, int pack) {
   }
 }
 
+// From packed matrices whose values E4M3 holds exactly to their codes.
+void compress(const InstructionSet& set, const Input& from, const Output& to) {
+  require(from.size() % (kCodePack * kQuad) == 0 && from.size() * set.pack == to.size() * kCodePack,
+          "compact matrix");
+  set.compress(from.data(), Index(from.size()), to.data());
+}
+
 // A block with its packed weights, which it keeps alive.
 struct BoundBlock {
   Block block{};
@@ -53,37 +60,39 @@ struct BoundBlock {
   std::map<std::string, Input> weights;
 
   BoundBlock(Kind kind, Ffn ffn, Entry entry, Exit exit, int width, int patch, bool wide_residual,
-             int shift_x, int shift_y, int pack, std::map<std::string, Input> arrays)
+             int shift_x, int shift_y, int pack, bool compact, std::map<std::string, Input> arrays)
       : pack(pack), weights(std::move(arrays)) {
     require(width > 0 && width % kHeadWidth == 0 && (patch == 1 || patch == 2), "block");
     require((shift_x | shift_y | 1) == 1 && (pack == 1 || pack == 2), "block");
-    const auto matrices = [&](const char* name, Index count, Index rows, Index outputs) {
+    const auto floats = [&](const char* name, Index inputs, Index outputs) {
+      return shaped(weights.at(name), {1, outputs / kPanel, inputs, kPanel}, name);
+    };
+    const auto matrices = [&](const char* name, Index count, Index inputs, Index outputs) {
+      const Index rows = inputs / (compact ? kCodePack : pack);
       return shaped(weights.at(name), {count, outputs / kPanel, rows, kPanel}, name);
     };
     const auto scales = [&](const char* name) { return shaped(weights.at(name), {width}, name); };
     Block& b = block;
     b.kind = kind, b.ffn = ffn, b.entry = entry, b.exit = exit;
     b.width = width, b.patch = patch, b.shift_x = shift_x, b.shift_y = shift_y;
-    b.wide_residual = wide_residual;
-    const int rows = width / pack, heads = width / kHeadWidth, pixels = patch * patch;
-    if (entry == Entry::adapter) b.adapter = matrices("adapter", 1, kLanes * pixels, width);
+    b.wide_residual = wide_residual, b.compact = compact;
+    const int heads = width / kHeadWidth, pixels = patch * patch;
+    if (entry == Entry::adapter) b.adapter = floats("adapter", kLanes * pixels, width);
     if (entry == Entry::up || entry == Entry::merge) b.skip_scale = scales("skip_scale");
     if (entry == Entry::merge) b.up_scale = scales("up_scale");
-    if (exit == Exit::head) b.head = matrices("head", 1, width, kHeadValues * pixels);
+    if (exit == Exit::head) b.head = floats("head", width, kHeadValues * pixels);
     if (kind == Kind::bridge) return;
 
-    require(weights.at("w1").ndim() == 4, "w1");
-    b.groups = int(weights.at("w1").shape(0));
-    b.hidden = int(weights.at("w1").shape(1)) * kPanel;
-    require(b.groups > 0 && b.hidden > 0 && b.hidden <= kFixedScratchRows, "w1");
-    require(ffn == Ffn::dense || width % (b.groups * kPanel) == 0, "w1");
-    const int branch = width / b.groups;
-    b.w1 = matrices("w1", b.groups, ffn == Ffn::split ? branch / pack : rows, b.hidden);
-    b.w2 = matrices("w2", b.groups, b.hidden / pack, ffn == Ffn::dense ? width : branch);
-    if (ffn == Ffn::split) b.w0 = matrices("w0", 1, rows, width);
-    if (ffn != Ffn::dense) b.w3 = matrices("w3", 1, rows, width);
-    b.qkv = matrices("qkv", 1, rows, 3 * width);
-    b.projection = matrices("projection", 1, rows, width);
+    const bool dense = ffn == Ffn::dense, split = ffn == Ffn::split;
+    const int branch = dense ? width : split ? 2 * kSlice : kSlice;
+    require(width % branch == 0, "block");
+    b.groups = width / branch, b.hidden = 4 * branch;
+    b.w1 = matrices("w1", b.groups, split ? branch : width, b.hidden);
+    b.w2 = matrices("w2", b.groups, b.hidden, branch);
+    if (split) b.w0 = matrices("w0", 1, width, width);
+    if (!dense) b.w3 = matrices("w3", 1, width, width);
+    b.qkv = matrices("qkv", 1, width, 3 * width);
+    b.projection = matrices("projection", 1, width, width);
     b.ffn_skip = scales("ffn_skip");
     b.attention_skip = scales("attention_skip");
     b.head_scale = shaped(weights.at("head_scale"), {heads}, "head_scale");
@@ -125,91 +134,46 @@ Grid grid_of(const Output& array, Index rows, const char* name) {
   return {shaped(array, {height, width, rows, kQuad}, name), width, height};
 }
 
-// Memory that starts on a cache line, and grows when more is asked for.
-class Memory {
- public:
-  Unit* reserve(Index units) {
-    if (Index(lines_.size()) * kQuad < units) lines_.resize(units / kQuad + 1);
-    return lines_.data()->units;
+void run_block(Runner& runner, Pool& pool, const BoundBlock& bound, const Output& level,
+               const std::optional<Output>& coarse, const std::optional<Input>& lanes,
+               const BoundFrame* frame, const std::optional<Output>& head) {
+  const Block& block = bound.block;
+  const int rows = block.width / runner.kernels.level_pack;
+  require(bound.pack == runner.pack, "block");
+  Job job{&block, grid_of(level, rows, "level"), {}, nullptr, nullptr, nullptr, nullptr, 0};
+  const int across = job.level.columns, down = job.level.rows, side = 4 * block.patch;
+  if (block.entry == Entry::up || block.entry == Entry::merge || block.exit == Exit::pool ||
+      block.exit == Exit::down) {
+    require(coarse.has_value(), "coarse");
+    job.coarse = grid_of(*coarse, block.entry == Entry::up ? block.width : rows, "coarse");
+    require(2 * job.coarse.columns >= across && 2 * job.coarse.rows >= down, "coarse");
   }
-
- private:
-  struct alignas(64) Line {
-    Unit units[kQuad];
-  };
-  std::vector<Line> lines_;
-};
-
-// Runs steps on one instruction set in one precision. One caller at a time.
-class Runner {
- public:
-  Runner(const InstructionSet& set, bool fp8)
-      : kernels_(fp8 ? set.fp8_kernels : set.float_kernels), pack_(set.pack) {}
-
-  void block(Pool& pool, const BoundBlock& bound, const Output& level,
-             const std::optional<Output>& coarse, const std::optional<Input>& lanes,
-             const BoundFrame* frame, const std::optional<Output>& head) {
-    const Block& block = bound.block;
-    const int rows = block.width / pack_;
-    require(bound.pack == pack_, "block");
-    Job job{&block, grid_of(level, rows, "level"), {}, nullptr, nullptr, nullptr, nullptr};
-    const int across = job.level.columns, down = job.level.rows, side = 4 * block.patch;
-    if (block.entry == Entry::up || block.entry == Entry::merge || block.exit == Exit::pool ||
-        block.exit == Exit::down) {
-      job.coarse = grid_of(coarse.value(), block.entry == Entry::up ? block.width : rows, "coarse");
-      require(2 * job.coarse.columns >= across && 2 * job.coarse.rows >= down, "coarse");
-    }
-    if (block.entry == Entry::adapter && frame) {
-      job.frame = &frame->frame;
-    } else if (block.entry == Entry::adapter) {
-      job.lanes = shaped(lanes.value(), {down * side, across * side, kLanes}, "lanes");
-    }
-    if (block.exit == Exit::head) {
-      job.head = shaped(head.value(), {down * side, across * side, kHeadValues}, "head");
-    }
-
-    const int runs = (across * down + 3) / 4;
-    if (block.kind == Kind::window) {
-      const int windows = (across + block.shift_x + 1) / 2 * ((down + block.shift_y + 1) / 2);
-      each_tile(pool, kernels_.window, job, windows, block.width);
-    } else if (block.kind == Kind::bridge) {
-      each_tile(pool, kernels_.bridge, job, runs, block.width);
-    } else {
-      job.workspace = workspace_.reserve(Index(runs) * (block.width + 3 * rows) * kTile);
-      each_tile(pool, kernels_.global_keys, job, runs, block.width);
-      each_tile(pool, kernels_.global_queries, job, runs, block.width);
-    }
+  if (block.entry == Entry::adapter && frame) {
+    job.frame = &frame->frame;
+  } else if (block.entry == Entry::adapter) {
+    job.lanes = shaped(lanes, {down * side, across * side, kLanes}, "lanes");
+    require(job.lanes, "lanes");
   }
-
-  void linear(Pool& pool, const Input& weights, const Output& from, const Output& to,
-              bool operand) {
-    require(weights.ndim() == 4 && weights.size() > 0, "matrix");
-    const int outputs = int(weights.shape(1)) * kPanel, rows = int(weights.shape(2));
-    const Grid input = grid_of(from, rows, "input");
-    const Index output_rows = operand ? outputs / pack_ : outputs;
-    const Linear job{input.data,
-                     shaped(weights, {1, outputs / kPanel, rows, kPanel}, "matrix"),
-                     shaped(to, {input.rows, input.columns, output_rows, kQuad}, "output"),
-                     input.rows * input.columns,
-                     rows * pack_,
-                     outputs,
-                     operand};
-    each_tile(pool, kernels_.linear, job, (job.quads + 3) / 4, std::max(job.inputs, outputs));
+  if (block.exit == Exit::head) {
+    require(head.has_value(), "head");
+    job.head = shaped(*head, {down * side, across * side, kHeadValues}, "head");
   }
+  runner.run(pool, job);
+}
 
- private:
-  template <class Work>
-  void each_tile(Pool& pool, void (*pass)(const Work&, int, Unit*), const Work& work, int tiles,
-                 int width) {
-    const Index units = (kFixedScratchRows + kScratchRowsPerChannel * width) * kTile;
-    Unit* scratch = scratch_.reserve(units * pool.threads());
-    pool.run(tiles, [&](int tile, int thread) { pass(work, tile, scratch + thread * units); });
-  }
-
-  const Kernels kernels_;
-  const int pack_;
-  Memory scratch_, workspace_;
-};
+void run_linear(Runner& runner, Pool& pool, const Input& weights, const Output& from,
+                const Output& to, bool to_level) {
+  require(weights.ndim() == 4 && weights.size() > 0, "matrix");
+  const int outputs = int(weights.shape(1)) * kPanel, rows = int(weights.shape(2));
+  const int inputs = rows * runner.pack, level_pack = runner.kernels.level_pack;
+  require(inputs % kSlice == 0 && outputs % kSlice == 0, "matrix");
+  const Grid input = grid_of(from, inputs / level_pack, "input");
+  const Index output_rows = to_level ? outputs / level_pack : outputs;
+  runner.run(pool,
+             Linear{input.data, shaped(weights, {1, outputs / kPanel, rows, kPanel}, "matrix"),
+                    shaped(to, {input.rows, input.columns, output_rows, kQuad}, "output"),
+                    input.rows * input.columns, inputs, outputs, to_level});
+}
 
 }  // namespace
 
@@ -236,13 +200,15 @@ void bind_network(nb::module_& m) {
 
   nb::class_<InstructionSet>(m, "InstructionSet")
       .def_ro("name", &InstructionSet::name)
-      .def_ro("pack", &InstructionSet::pack);
+      .def_ro("pack", &InstructionSet::pack)
+      .def("compress", compress, "packed"_a, "codes"_a.noconvert(), unlocked);
   m.def("usable_instruction_sets", usable_instruction_sets, nb::rv_policy::copy);
   m.attr("PANEL") = kPanel;
+  m.attr("CODE_PACK") = kCodePack;
   m.def("pack_matrices", pack_matrices, "source"_a, "packed"_a.noconvert(), "pack"_a, unlocked);
 
   nb::class_<BoundBlock>(m, "Block")
-      .def(nb::init<Kind, Ffn, Entry, Exit, int, int, bool, int, int, int,
+      .def(nb::init<Kind, Ffn, Entry, Exit, int, int, bool, int, int, int, bool,
                     std::map<std::string, Input>>());
   using Optional = const std::optional<Input>&;
   nb::class_<BoundFrame>(m, "Frame")
@@ -252,11 +218,11 @@ void bind_network(nb::module_& m) {
            "structure"_a, "counter"_a, "style"_a, "auto_mask"_a, "skin"_a, "mask_blend"_a);
   nb::class_<Runner>(m, "Runner")
       .def(nb::init<const InstructionSet&, bool>())
-      .def("block", &Runner::block, "pool"_a, "block"_a, "level"_a.noconvert(),
+      .def("block", run_block, "pool"_a, "block"_a, "level"_a.noconvert(),
            "coarse"_a.noconvert().none(), "lanes"_a.none(), "frame"_a.none(),
            "head"_a.noconvert().none(), unlocked)
-      .def("linear", &Runner::linear, "pool"_a, "weights"_a, "source"_a.noconvert(),
-           "result"_a.noconvert(), "operand"_a, unlocked);
+      .def("linear", run_linear, "pool"_a, "weights"_a, "source"_a.noconvert(),
+           "result"_a.noconvert(), "to_level"_a, unlocked);
 }
 
 }  // namespace relume

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 #include <atomic>
-#include <functional>
+#include <chrono>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -12,9 +12,10 @@ namespace relume {
 
 class Pool {
  public:
-  using Task = std::function<void(int index, int thread)>;
+  // Called now and then on the thread that called `run`. It throws to abandon the work.
+  using Poll = void (*)();
 
-  explicit Pool(int threads) : threads_(threads) {
+  explicit Pool(int threads, Poll poll = nullptr) : threads_(threads), poll_(poll) {
     // Threads are detached and keep the shared state alive, so a forked child, which has none of
     // them, can still drop its copy of the pool.
     try {
@@ -30,53 +31,96 @@ class Pool {
   int threads() const { return threads_; }
 
   // Calls task(index, thread) for every index below count, and returns when all are done.
+  // The task must not throw.
+  template <class Task>
   void run(int count, const Task& task) {
     const std::lock_guard one_caller(mutex_);
     Shared& shared = *shared_;
     shared.task = &task;
+    shared.call = [](const void* erased, int index, int thread) {
+      (*static_cast<const Task*>(erased))(index, thread);
+    };
     shared.count = count;
-    // Neighbouring tasks touch neighbouring memory, so long lists are handed out in runs.
-    shared.step = std::clamp(count / (32 * threads_), 1, 16);
-    shared.next = 0;
-    shared.busy = threads_ - 1;
-    ++shared.round;
-    shared.round.notify_all();
-    work(shared, 0);
-    while (const int busy = shared.busy) shared.busy.wait(busy);
+    const Round round(shared);
+    Clock::time_point polled = Clock::now();
+    work(shared, 0, [&] {
+      if (!poll_ || Clock::now() - polled < kPollPeriod) return;
+      poll_();
+      polled = Clock::now();
+    });
   }
 
  private:
+  using Clock = std::chrono::steady_clock;
+  static constexpr std::chrono::milliseconds kPollPeriod{100};
+
   struct Shared {
-    const Task* task = nullptr;
-    int count = 0, step = 1;
-    std::atomic<int> next, busy, round;
+    const int threads;
+    const void* task = nullptr;
+    void (*call)(const void*, int, int) = nullptr;
+    int count = 0;
+    std::atomic<bool> open, stopped;
+    std::atomic<unsigned> round;
+    alignas(64) std::atomic<int> next, busy;
+
+    explicit Shared(int threads) : threads(threads) {}
   };
 
-  static void work(Shared& shared, int thread) {
-    for (int first; (first = shared.next.fetch_add(shared.step)) < shared.count;) {
-      const int end = std::min(first + shared.step, shared.count);
-      for (int index = first; index < end; ++index) (*shared.task)(index, thread);
+  // A round waits only for the threads that joined it, so one that the system is slow to wake
+  // holds nobody up.
+  struct Round {
+    Shared& shared;
+
+    explicit Round(Shared& shared) : shared(shared) {
+      shared.next = 0;
+      shared.open = true;
+      if (shared.count > 1) wake(shared);
+    }
+    ~Round() {
+      shared.next = shared.count;
+      shared.open = false;
+      while (const int busy = shared.busy) shared.busy.wait(busy);
+    }
+  };
+
+  // Neighbouring tasks touch neighbouring memory, so they are taken in runs. The runs shrink to
+  // single tasks near the end, so that fast and slow cores finish together.
+  template <class Between>
+  static void work(Shared& shared, int thread, Between between) {
+    for (int first = 0; first < shared.count;) {
+      const int run = std::clamp((shared.count - first) / (8 * shared.threads), 1, 16);
+      if (!shared.next.compare_exchange_weak(first, first + run)) continue;
+      for (const int end = first + run; first < end; ++first) {
+        shared.call(shared.task, first, thread);
+        between();
+      }
     }
   }
 
   static void serve(const std::shared_ptr<Shared>& shared, int thread) {
-    for (int seen = 0;;) {
+    for (unsigned seen = 0;;) {
       shared->round.wait(seen);
       seen = shared->round;
-      if (!shared->task) return;
-      work(*shared, thread);
+      if (shared->stopped) return;
+      ++shared->busy;
+      if (shared->open) work(*shared, thread, [] {});
       if (--shared->busy == 0) shared->busy.notify_one();
     }
   }
 
+  static void wake(Shared& shared) {
+    ++shared.round;
+    shared.round.notify_all();
+  }
+
   void stop() {
-    shared_->task = nullptr;
-    ++shared_->round;
-    shared_->round.notify_all();
+    shared_->stopped = true;
+    wake(*shared_);
   }
 
   const int threads_;
-  const std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
+  const Poll poll_;
+  const std::shared_ptr<Shared> shared_ = std::make_shared<Shared>(threads_);
   std::mutex mutex_;
 };
 

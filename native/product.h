@@ -8,22 +8,32 @@
 namespace relume {
 namespace {
 
+constexpr int kDeepRows = 256;
+
 using Panel = F[kPanel];  // consecutive channels of the same tokens
 
 // Where the unit for operand row k and output n + j lies, n being a multiple of kPanel.
+// kDeep says that there may be more rows than the nearest cache holds.
 struct Packed {
+  static constexpr bool kAdjacent = true, kDeep = true;
   const Unit* data;
-  INLINE const Unit* at(int n, int j, int k, int rows) const {
+  int rows;
+
+  INLINE const Unit* at(int n, int j, int k) const {
     return data + Index(n) * rows + Index(k) * kPanel + j;
   }
+  Packed from_row(int k) const { return {at(0, 0, k), rows}; }
+  Packed from_output(int n) const { return {at(n, 0, 0), rows}; }
 };
 struct Keys {  // an operand tile whose tokens are the outputs
+  static constexpr bool kAdjacent = true, kDeep = false;
   const Unit* data;
-  INLINE const Unit* at(int n, int j, int k, int) const { return data + Index(k) * kTile + n + j; }
+  INLINE const Unit* at(int n, int j, int k) const { return data + Index(k) * kTile + n + j; }
 };
 struct Values {  // rows from store_along_tokens
+  static constexpr bool kAdjacent = false, kDeep = false;
   const Unit* data;
-  INLINE const Unit* at(int n, int j, int k, int) const {
+  INLINE const Unit* at(int n, int j, int k) const {
     return data + Index(n + j) * (kTile / kPack) + k;
   }
 };
@@ -36,49 +46,106 @@ struct From {
   INLINE F operator()(int n, int t) const { return load(tile + n * kTile + t); }
 };
 
-// Calls finish(n, t, panel) with start(n + j, t) + the sum over `rows` rows of x times w.
-// kOperand is false for an x in FP32.
-template <bool kOperand = true, class Weights, class Start, class Finish>
-INLINE void product(const Unit* x, int rows, Weights w, int outputs, Start start, Finish finish) {
-  for (int n = 0; n < outputs; n += kPanel) {
+struct ToFloat {
+  float* tile;
+  INLINE void operator()(int n, int t, const Panel& panel) const {
+    UNROLL for (int j = 0; j < kPanel; ++j) store(tile + (n + j) * kTile + t, panel[j]);
+  }
+};
+
+// The micro-kernel: adds one row of x times the weights of outputs n... to a strip of sums.
+template <bool kOperand, class Matrix>
+INLINE void add_row(Panel (&sums)[kStrip], const Unit* x, Matrix w, int n, int k) {
+  F tokens[kStrip];
+  UNROLL for (int m = 0; m < kStrip; ++m) tokens[m] = load(x + Index(k) * kTile + m * kWidth);
+#if defined(RELUME_NEON)
+  if constexpr (kOperand && Matrix::kAdjacent) {
+    const F weights = load(w.at(n, 0, k));
+    UNROLL for (int m = 0; m < kStrip; ++m) dot_each_lane(sums[m], tokens[m], weights);
+    return;
+  }
+#endif
+  UNROLL for (int j = 0; j < kPanel; ++j) {
+    const F weight = broadcast(w.at(n, j, k));
+    UNROLL for (int m = 0; m < kStrip; ++m) {
+      F& sum = sums[m][j];
+      sum = kOperand ? dot(sum, tokens[m], weight) : sum + tokens[m] * weight;
+    }
+  }
+}
+
+// Calls finish(n, t, panel) for the outputs in `span`, with start(n + j, t) + the sum over `rows`
+// of x times w.
+template <bool kOperand, class Matrix, class Start, class Finish>
+INLINE void sweep(const Unit* x, Span rows, Matrix w, Span span, Start start, Finish finish) {
+  for (int n = span.first; n < span.first + span.count; n += kPanel) {
     for (int t = 0; t < kTile; t += kStrip * kWidth) {
       Panel sums[kStrip];
       UNROLL for (int m = 0; m < kStrip; ++m) {
         UNROLL for (int j = 0; j < kPanel; ++j) sums[m][j] = start(n + j, t + m * kWidth);
       }
-      int k = 0;
-      _Pragma("GCC unroll 2") do {
-        F tokens[kStrip];
-        UNROLL for (int m = 0; m < kStrip; ++m) {
-          tokens[m] = load(x + Index(k) * kTile + t + m * kWidth);
-        }
-        UNROLL for (int j = 0; j < kPanel; ++j) {
-          const F weight = broadcast(w.at(n, j, k, rows));
-          UNROLL for (int m = 0; m < kStrip; ++m) {
-            F& sum = sums[m][j];
-            sum = kOperand ? dot(sum, tokens[m], weight) : sum + tokens[m] * weight;
-          }
-        }
-      }
-      while (++k < rows);
+      int k = rows.first;
+      do {
+        UNROLL for (int i = 0; i < kUnroll; ++i) add_row<kOperand>(sums, x + t, w, n, k + i);
+      } while ((k += kUnroll) < rows.first + rows.count);
       UNROLL for (int m = 0; m < kStrip; ++m) finish(n, t + m * kWidth, sums[m]);
     }
   }
 }
 
-// Rounds a panel in place and stores it as operand rows, `stride` apart, from channel n.
+[[gnu::noinline]] inline void add_rows(const Unit* x, Span rows, Packed w, float* sum) {
+  sweep<true>(x, rows, w, {0, kSlice}, From{sum}, ToFloat{sum});
+}
+
+// The same for all rows and outputs. kOperand is false for an x in FP32.
+template <bool kOperand = true, class Matrix, class Start, class Finish>
+INLINE void product(const Unit* x, int rows, Matrix w, int outputs, Start start, Finish finish) {
+  if constexpr (kOperand && Matrix::kDeep) {
+    // A deep product takes a slice of outputs over a few rows at a time, which stay in the nearest
+    // cache. The sums keep their order.
+    constexpr int kDepth = 64;
+    if (rows > kDeepRows) {
+      alignas(64) float sum[kSlice * kTile];
+      for (int first = 0; first < outputs; first += kSlice) {
+        for (int n = 0; n < kSlice; ++n) {
+          for (int t = 0; t < kTile; t += kWidth) store(sum + n * kTile + t, start(first + n, t));
+        }
+        for (int k = 0; k < rows; k += kDepth) {
+          add_rows(x, {k, rows - k < kDepth ? rows - k : kDepth}, w.from_output(first), sum);
+        }
+        for (int n = 0; n < kSlice; n += kPanel) {
+          for (int t = 0; t < kTile; t += kWidth) {
+            Panel panel;
+            UNROLL for (int j = 0; j < kPanel; ++j) panel[j] = From{sum}(n + j, t);
+            finish(first + n, t, panel);
+          }
+        }
+      }
+      return;
+    }
+  }
+  sweep<kOperand>(x, {0, rows}, w, {0, outputs}, start, finish);
+}
+
+[[gnu::noinline]] inline void accumulate(const Unit* x, int rows, Packed w, int outputs,
+                                         float* sum) {
+  product(x, rows, w, outputs, From{sum}, ToFloat{sum});
+}
+
+// Stores a panel as operand rows, `stride` apart, from channel n. kExact says that BF16 holds it.
+template <bool kExact>
+INLINE void store_packed(Unit* to, int stride, int n, const Panel& panel) {
+  to += Index(unsigned(n) / kPack) * stride;
+  UNROLL for (int j = 0; j < kPanel; j += kPack) {
+    store(to + j / kPack * stride, pack<kExact>(panel + j));
+  }
+}
+
+// The same after rounding the panel in place.
 template <bool kFp8, bool kBounded = false>
 INLINE void store_operand(Unit* to, int stride, int n, Panel& panel) {
   UNROLL for (F& v : panel) v = r8<kFp8, kBounded>(v);
-  to += Index(unsigned(n) / kPack) * stride;
-  UNROLL for (int j = 0; j < kPanel; j += kPack)
-      store(to + j / kPack * stride, pack<kFp8>(panel + j));
-}
-
-INLINE void load_operand(const Unit* from, int stride, int n, Panel& panel) {
-  from += Index(unsigned(n) / kPack) * stride;
-  UNROLL for (int j = 0; j < kPanel; ++j) panel[j] =
-      unpack(load(from + j / kPack * stride), j % kPack);
+  store_packed<kFp8>(to, stride, n, panel);
 }
 
 template <bool kFp8>
@@ -86,12 +153,6 @@ struct ToOperand {
   Unit* tile;
   INLINE void operator()(int n, int t, Panel& panel) const {
     store_operand<kFp8>(tile + t, kTile, n, panel);
-  }
-};
-struct ToFloat {
-  float* tile;
-  INLINE void operator()(int n, int t, const Panel& panel) const {
-    UNROLL for (int j = 0; j < kPanel; ++j) store(tile + (n + j) * kTile + t, panel[j]);
   }
 };
 

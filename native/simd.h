@@ -27,6 +27,8 @@ constexpr int kWidth = 8, kStrip = 2;
 constexpr int kWidth = 4, kStrip = 2;
 #endif
 
+constexpr int kUnroll = kWidth == 8 ? 4 : 1;  // rows per turn of its loop
+
 #if defined(__AVX512BF16__)
 constexpr int kPack = 2;
 #else

@@ -1,7 +1,7 @@
-// Which quads a tile covers, and one thread's working memory for it.
+// Which quads a tile covers, and the memory that it is worked in.
 #pragma once
 
-#include "product.h"
+#include "level.h"
 
 namespace relume {
 namespace {
@@ -45,17 +45,20 @@ struct Scratch {
   Unit* x;        // [C] operands: the input of the FFN, then of attention
   Unit* mixed;    // [C] operands: the outputs of the FFN's branches, then of the heads
   Unit* grouped;  // [C] operands: a split FFN's first product
-  Unit* work;     // kFixedScratchRows, reused by every step so that it stays in the nearest cache
+  Unit* wide;  // [4C] operands, between steps only: a dense FFN's hidden layer, then global heads
+  Unit* work;  // kFixedScratchRows, reused by everything so that it stays in the nearest cache
 
-  Scratch(Unit* memory, int width) {
+  Scratch(Unit* work, Unit* values, int width) : work(work) {
     const Index operands = Index(width) / kPack * kTile;
-    work = memory;
-    sum = work + kFixedScratchRows * kTile;
+    sum = values;
     x = sum + Index(width) * kTile;
     mixed = x + operands;
     grouped = mixed + operands;
+    wide = grouped + operands;
   }
 };
+
+INLINE Unit* rows_from(Unit* operands, int channel) { return operands + channel / kPack * kTile; }
 
 }  // namespace
 }  // namespace relume

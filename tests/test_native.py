@@ -10,10 +10,11 @@ import torch
 from support import LAYOUTS, SMALL, relative_rms, small_model
 
 import relume
-from relume.engines.native.buffers import Buffers
+from relume.engines.native import packing
 from relume.engines.torch.network import Network
 from relume.network.geometry import Size
 from relume.network.plan import make_plan
+from relume.weights import e4m3
 from relume.weights.stand_in import stand_in
 
 
@@ -45,20 +46,18 @@ def test_float_matches_the_reference(isa, layout, field):
     assert relative_rms(got, want) < (0.01 if "bf16" in isa else 1e-4)
 
 
-def write_level(buffer, tokens, pack):
-    height, width, channels = tokens.shape
-    quads = tokens.numpy().reshape(height // 4, 4, width // 4, 4, channels).transpose(0, 2, 4, 1, 3)
-    bits = np.ascontiguousarray(quads).reshape(*quads.shape[:3], 16).view(np.uint32)
-    buffer.view(np.uint32)[:] = bits if pack == 1 else bits[:, :, ::2] >> 16 | bits[:, :, 1::2]
+def codes_of(level):
+    """A view of an fp8 level: [quad row, y, quad column, x, channel // 4, channel % 4]."""
+    return level.view(np.uint8).reshape(*level.shape[:3], 4, 4, 4).transpose(0, 3, 1, 4, 2, 5)
 
 
-def read_level(buffer, pack):
-    bits = buffer.view(np.uint32)
-    if pack == 2:
-        bits = np.stack([bits << 16, bits & 0xFFFF0000], 3)
-    rows, columns = buffer.shape[:2]
-    quads = bits.view(np.float32).reshape(rows, columns, -1, 4, 4)
-    return quads.transpose(0, 3, 1, 4, 2).reshape(4 * rows, 4 * columns, -1)
+def write_level(level, tokens):
+    codes = codes_of(level)
+    codes[:] = tokens.to(torch.float8_e4m3fn).view(torch.uint8).reshape(codes.shape).numpy()
+
+
+def read_level(level):
+    return e4m3.VALUES[codes_of(level)].reshape(4 * level.shape[0], 4 * level.shape[1], -1)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -72,15 +71,15 @@ def test_fp8_rounds_like_the_reference_in_every_block(isa, layout, stress):
     model = with_real_extremes(model) if stress == "real priors" else model
     lanes = random_lanes(72, 40) * {"saturation": 300, "subnormals": 0.01}.get(stress, 1)
     engine = relume.create_engine(model, precision="fp8")
-    pack, plan = engine.isa.pack, make_plan(model.layout, Size(72, 40))
-    buffers, head = Buffers(plan, pack), np.zeros((40, 72, 4), np.float32)
+    buffers = engine.make_buffers(make_plan(model.layout, Size(72, 40)))
+    head = np.zeros((40, 72, 4), np.float32)
     x, outputs = torch.tensor(lanes)[None], {}
     for step in Network.from_model(model, "fp8").requires_grad_(False).steps:
         block, skip = step.block, outputs.get(step.block.skip)
         if skip is not None:
-            write_level(buffers.levels[block.level], skip[0], pack)
+            write_level(buffers.levels[block.level], skip[0])
         if block.entry != "adapter":
-            write_level(buffers.levels[block.level + (skip is not None)], x[0], pack)
+            write_level(buffers.levels[block.level + (skip is not None)], x[0])
         outputs[block.index], x = step(x, skip)
         engine.run_block(block, buffers, lanes, None, head)
         if block.exit == "head":
@@ -88,7 +87,7 @@ def test_fp8_rounds_like_the_reference_in_every_block(isa, layout, stress):
             continue
         checks = [(block.level, outputs[block.index]), (block.level + (block.exit != "none"), x)]
         for level, want in checks:
-            got = read_level(buffers.levels[level], pack)
+            got = read_level(buffers.levels[level])
             assert (got == want[0].numpy()).mean() > 0.97, block
     assert stress != "saturation" or outputs[0].max() == 448
 
@@ -111,6 +110,15 @@ def test_threads_and_earlier_frames_change_nothing(isa, precision):
         engine.run(random_lanes(40, 40))
         engine.run(np.full_like(lanes, np.nan))
         assert np.array_equal(engine.run(lanes), want)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_compact_weights_and_steps_equal_fused_windows(isa, layout, monkeypatch):
+    model, lanes = stand_in(LAYOUTS[layout]), random_lanes(136, 72)
+    want = relume.create_engine(model, threads=1).run(lanes)
+    monkeypatch.setattr(packing, "COMPACT_WIDTH", 32)
+    for threads in (1, 64):
+        assert np.array_equal(relume.create_engine(model, threads=threads).run(lanes), want)
 
 
 def test_one_engine_called_from_several_threads():

@@ -3,6 +3,7 @@ from enum import Enum
 from relume.arrays import Array
 
 PANEL: int
+CODE_PACK: int
 
 Kind = Enum("Kind", ["window", "global", "bridge"])
 Ffn = Enum("Ffn", ["dense", "expert", "split"])
@@ -12,6 +13,7 @@ Exit = Enum("Exit", ["none", "pool", "down", "head"])
 class InstructionSet:
     name: str
     pack: int
+    def compress(self, packed: Array, codes: Array) -> None: ...
 
 class Pool:
     def __init__(self, threads: int, /) -> None: ...
@@ -29,6 +31,7 @@ class Block:
         shift_x: int,
         shift_y: int,
         pack: int,
+        compact: bool,
         weights: dict[str, Array],
         /,
     ) -> None: ...
@@ -62,7 +65,7 @@ class Runner:
         head: Array | None,
     ) -> None: ...
     def linear(
-        self, pool: Pool, weights: Array, source: Array, result: Array, operand: bool
+        self, pool: Pool, weights: Array, source: Array, result: Array, to_level: bool
     ) -> None: ...
 
 def usable_instruction_sets() -> list[InstructionSet]: ...

@@ -5,7 +5,9 @@ import math
 import numpy as np
 
 from relume.arrays import Array
+from relume.engines.native import _kernels
 from relume.network.plan import Plan
+from relume.weights.model import Precision
 
 _LINE = 16  # float32 values per cache line
 
@@ -18,11 +20,16 @@ def aligned(shape: tuple[int, ...]) -> Array:
     return memory[start : start + count].reshape(shape)
 
 
+def level_pack(isa: _kernels.InstructionSet, precision: Precision) -> int:
+    """Channels to 32 bits of a level: E4M3 codes in fp8, and otherwise the products' operands."""
+    return _kernels.CODE_PACK if precision == "fp8" else isa.pack
+
+
 def activation_bytes(plan: Plan, pack: int) -> int:
-    """What `Buffers` holds, and the keys and values of the global stage."""
+    """What `Buffers` holds, and at most what the kernels hold of the global stage."""
     levels = {block.level: plan.grids[block.level].area * block.width for block in plan.blocks}
     between = max(plan.grids[b.level + 1].area * b.width for b in plan.blocks if b.entry == "up")
-    return 4 * (sum(levels.values()) // pack + between + 4 * levels[len(plan.grids) - 1])
+    return 4 * (sum(levels.values()) // pack + between + 8 * levels[len(plan.grids) - 1])
 
 
 class Buffers:
@@ -33,7 +40,7 @@ class Buffers:
     """
 
     def __init__(self, plan: Plan, pack: int) -> None:
-        self.plan = plan
+        self.plan, self.pack = plan, pack
         widths = {block.level: block.width for block in plan.blocks}
         self.levels = [aligned(self._shape(i, widths[i] // pack)) for i in range(len(plan.grids))]
         crossings = [self._shape(b.level + 1, b.width) for b in plan.blocks if b.entry == "up"]

@@ -1,15 +1,16 @@
 """Walking the plan on the CPU kernels."""
 
+import contextlib
 import os
 import threading
-
-import numpy as np
+from collections.abc import Iterator
 
 from relume.arrays import Array
 from relume.engines.base import Engine, FrameInputs
 from relume.engines.native import _kernels
-from relume.engines.native.buffers import Buffers
+from relume.engines.native.buffers import Buffers, level_pack
 from relume.engines.native.packing import pack_block
+from relume.engines.native.recycling import Recycler
 from relume.errors import RelumeError
 from relume.network.geometry import field_size
 from relume.network.layout import HEAD_VALUES
@@ -29,6 +30,23 @@ def instruction_set() -> _kernels.InstructionSet:
     return usable[name]
 
 
+@contextlib.contextmanager
+def _enough_memory(subject: str, cure: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise RelumeError(
+            f"There is not enough memory for {subject}. {cure}, or close other programs."
+        ) from error
+
+
+def _start_threads(threads: int) -> _kernels.Pool:
+    try:
+        return _kernels.Pool(threads)
+    except (RuntimeError, MemoryError) as error:
+        raise RelumeError(f"Cannot start {threads} threads ({error}). Ask for fewer.") from error
+
+
 class NativeEngine(Engine):
     backend, device = "native", "cpu"
 
@@ -36,18 +54,19 @@ class NativeEngine(Engine):
         super().__init__(model, precision, threads)
         self.isa = instruction_set()
         self._runner = _kernels.Runner(self.isa, precision == "fp8")
-        self._blocks = [
-            pack_block(block, model.block_weights(block, precision), self.isa.pack)
-            for block in blocks_of(model.layout)
-        ]
+        with _enough_memory(f"the weights of {model.name}", "Choose a smaller model"):
+            self._blocks = [
+                pack_block(model, block, precision, self.isa) for block in blocks_of(model.layout)
+            ]
         self._buffers: Buffers | None = None
-        self._pool, self._process = _kernels.Pool(threads), os.getpid()
+        self._heads = Recycler()
+        self._pool, self._process = _start_threads(threads), os.getpid()
         self._one_frame = threading.Lock()
 
     @property
     def pool(self) -> _kernels.Pool:
         if self._process != os.getpid():  # a forked process inherits no threads
-            self._pool, self._process = _kernels.Pool(self.threads), os.getpid()
+            self._pool, self._process = _start_threads(self.threads), os.getpid()
         return self._pool
 
     def run_frame(self, frame: FrameInputs) -> Array:
@@ -59,14 +78,17 @@ class NativeEngine(Engine):
         return self._walk(plan, lanes, None)
 
     def _walk(self, plan: Plan, lanes: Array | None, frame: _kernels.Frame | None) -> Array:
-        head = np.empty((plan.field.height, plan.field.width, HEAD_VALUES), np.float32)
-        with self._one_frame:
+        with self._one_frame, _enough_memory(f"a {plan.field} field", "Scale the frame down"):
             if self._buffers is None or self._buffers.plan.field != plan.field:
                 self._buffers = None  # free the old before making the new
-                self._buffers = Buffers(plan, self.isa.pack)
+                self._buffers = self.make_buffers(plan)
+            head = self._heads.empty((plan.field.height, plan.field.width, HEAD_VALUES))
             for block in plan.blocks:
                 self.run_block(block, self._buffers, lanes, frame, head)
         return head
+
+    def make_buffers(self, plan: Plan) -> Buffers:
+        return Buffers(plan, level_pack(self.isa, self.precision))
 
     def run_block(
         self,
@@ -85,7 +107,7 @@ class NativeEngine(Engine):
             coarse = buffers.between(below, block.width)
             self._runner.linear(pool, packed.weights["up"], buffers.levels[below], coarse, False)
         elif block.exit == "down":
-            coarse = buffers.between(below, block.width // self.isa.pack)
+            coarse = buffers.between(below, block.width // buffers.pack)
         if coarse is not None and block.exit in ("pool", "down"):
             coarse[-1] = coarse[:, -1] = 0  # the margin, which no token is pooled into
         level = buffers.levels[block.level]

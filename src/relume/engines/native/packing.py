@@ -1,5 +1,6 @@
 """One block's weights, in the order that the kernels read them."""
 
+import math
 from dataclasses import dataclass
 
 from relume.arrays import Array
@@ -7,6 +8,23 @@ from relume.engines.native import _kernels
 from relume.engines.native.buffers import aligned
 from relume.network.geometry import SHIFTS
 from relume.network.plan import FP8_MATRICES, Block
+from relume.weights.model import Model, Precision
+
+# From this width fp8 weights stay E4M3 codes, and are decoded slice by slice as they are used.
+# Such blocks hold nine tenths of the 71-block network's weights.
+COMPACT_WIDTH = 512
+_COMPACT_MATRICES = FP8_MATRICES - {"up", "down"}
+
+
+def is_compact(block: Block, precision: Precision) -> bool:
+    return precision == "fp8" and block.width >= COMPACT_WIDTH
+
+
+def packed_bytes(block: Block, precision: Precision, pack: int) -> int:
+    packs = dict.fromkeys(FP8_MATRICES, pack)
+    if is_compact(block, precision):
+        packs |= dict.fromkeys(_COMPACT_MATRICES, _kernels.CODE_PACK)
+    return sum(4 * math.prod(shape) // packs.get(name, 1) for name, shape in block.shapes().items())
 
 
 def _matrices(values: Array, pack: int) -> Array:
@@ -17,22 +35,28 @@ def _matrices(values: Array, pack: int) -> Array:
     return packed
 
 
+def _codes(packed: Array, isa: _kernels.InstructionSet) -> Array:
+    count, panels, rows, panel = packed.shape
+    codes = aligned((count, panels, rows * isa.pack // _kernels.CODE_PACK, panel))
+    isa.compress(packed, codes)
+    return codes
+
+
 @dataclass(frozen=True)
 class PackedBlock:
     kernel: _kernels.Block
     weights: dict[str, Array]
 
 
-def pack_block(block: Block, weights: dict[str, Array], pack: int) -> PackedBlock:
-    packed = dict(weights)
-    if block.ffn == "dense" and block.kind != "bridge":
-        # The hidden layer is made and used in slices that fit the nearest cache.
-        hidden = 256 if block.width % 256 == 0 else 128
-        packed["w1"] = weights["w1"].reshape(block.width, -1, hidden).swapaxes(0, 1).copy()
-        packed["w2"] = weights["w2"].reshape(-1, hidden, block.width)
+def pack_block(
+    model: Model, block: Block, precision: Precision, isa: _kernels.InstructionSet
+) -> PackedBlock:
+    packed, compact = model.block_weights(block, precision), is_compact(block, precision)
     for name, values in packed.items():
-        if name in FP8_MATRICES:
-            packed[name] = _matrices(values, pack)
+        if compact and name in _COMPACT_MATRICES:
+            packed[name] = _codes(_matrices(values, isa.pack), isa)
+        elif name in FP8_MATRICES:
+            packed[name] = _matrices(values, isa.pack)
         elif name in ("adapter", "head"):
             packed[name] = _matrices(values, 1)
         elif name == "prior":
@@ -49,7 +73,8 @@ def pack_block(block: Block, weights: dict[str, Array], pack: int) -> PackedBloc
         block.wide_residual,
         dx // 4,
         dy // 4,
-        pack,
+        isa.pack,
+        compact,
         packed,
     )
     return PackedBlock(kernel, packed)
