@@ -2,11 +2,15 @@
 
 #if defined(RELUME_X86)
 #include <cpuid.h>
+#elif defined(RELUME_ARM) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(RELUME_ARM) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace relume {
 
-extern const InstructionSet portable, avx2, avx512, avx512bf16;
+extern const InstructionSet portable, avx2, avx512, avx512bf16, neon, neonbf16;
 
 std::vector<const InstructionSet*> usable_instruction_sets() {
   std::vector<const InstructionSet*> sets;
@@ -24,9 +28,21 @@ std::vector<const InstructionSet*> usable_instruction_sets() {
   const bool has_avx2 = all(saved, 0x06) && all(basic.c, bit_FMA) && all(extended.b, bit_AVX2);
   const bool has_avx512 = has_avx2 && all(saved, 0xE0) &&
                           all(extended.b, bit_AVX512F | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL);
-  if (has_avx512 && all(newer.a, 1 << 5)) sets.push_back(&avx512bf16);
-  if (has_avx512) sets.push_back(&avx512);
+  if ((has_avx512 && all(newer.a, 1 << 5)) || RELUME_EMULATED) sets.push_back(&avx512bf16);
+  if (has_avx512 || RELUME_EMULATED) sets.push_back(&avx512);
   if (has_avx2) sets.push_back(&avx2);
+#elif defined(RELUME_ARM)
+  sets.push_back(&neon);
+#if defined(__APPLE__)
+  // Apple's BF16 dot product is not known to beat its FP32 multiply-add, so it is only on offer.
+  int has_bf16 = 0;
+  size_t size = sizeof has_bf16;
+  sysctlbyname("hw.optional.arm.FEAT_BF16", &has_bf16, &size, nullptr, 0);
+  if (has_bf16) sets.push_back(&neonbf16);
+#elif defined(__linux__)
+  constexpr unsigned long kBf16 = 1 << 14;  // HWCAP2_BF16, which older headers lack
+  if (getauxval(AT_HWCAP2) & kBf16) sets.insert(sets.begin(), &neonbf16);
+#endif
 #endif
   sets.push_back(&portable);
   return sets;

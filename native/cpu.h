@@ -7,7 +7,7 @@
 
 namespace relume {
 
-// Fastest first. The last is the portable one.
+// The first is the default. The last is the portable one.
 std::vector<const InstructionSet*> usable_instruction_sets();
 
 }  // namespace relume

@@ -69,7 +69,6 @@ constexpr Kernels kKernels{kLevelPack<kFp8>, window<kFp8>, bridge<kFp8>, step<kF
 
 #define QUOTED(name) #name
 #define NAME_OF(name) QUOTED(name)
-extern const InstructionSet RELUME_ISA{NAME_OF(RELUME_ISA), kPack, kKernels<false>, kKernels<true>,
-                                       compress};
+extern const InstructionSet RELUME_ISA{NAME_OF(RELUME_ISA), kPack, kKernels<false>, kKernels<true>};
 
 }  // namespace relume

@@ -103,7 +103,6 @@ struct InstructionSet {
   const char* name;
   int pack;  // channels per unit of an operand
   Kernels float_kernels, fp8_kernels;
-  void (*compress)(const Unit* packed, Index units, Unit* codes);
 };
 
 constexpr Index kFixedScratchRows = 256;

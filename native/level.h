@@ -56,16 +56,6 @@ INLINE void load_level(const Unit* from, int n, Panel& panel) {
 }
 
 // Compact weights are packed ones, taken as the rows of one long quad and stored like a level.
-inline void compress(const Unit* packed, Index units, Unit* codes) {
-  for (Index i = 0; i < units; i += kPanel / kPack * kQuad, codes += kQuad) {
-    for (int t = 0; t < kQuad; t += kWidth) {
-      Panel panel;
-      load_level<false>(packed + i + t, 0, panel);
-      store_level<true>(codes + t, 0, panel);
-    }
-  }
-}
-
 inline void decompress(const Unit* codes, Index units, Unit* packed) {
   for (Index i = 0; i < units; i += kPanel / kPack * kQuad, codes += kQuad) {
     for (int t = 0; t < kQuad; t += kWidth) {

@@ -46,11 +46,29 @@ void pack_matrices(const Input& from, const Output& to, int pack) {
   }
 }
 
-// From packed matrices whose values E4M3 holds exactly to their codes.
-void compress(const InstructionSet& set, const Input& from, const Output& to) {
-  require(from.size() % (kCodePack * kQuad) == 0 && from.size() * set.pack == to.size() * kCodePack,
-          "compact matrix");
-  set.compress(from.data(), Index(from.size()), to.data());
+// From E4M3 codes [G, K, N] to the compact form of the same, which `decompress` reads.
+void pack_codes(Pool& pool, const Array<const uint8_t>& from, const Output& to, int pack) {
+  require(from.ndim() == 3 && (pack == 1 || pack == 2), "matrix");
+  const Index groups = from.shape(0), inputs = from.shape(1), outputs = from.shape(2);
+  require(inputs % kQuad == 0 && outputs % kSlice == 0, "matrix");
+  const Index rows = inputs / kCodePack, slices = outputs / kSlice;
+  Unit* units = shaped(to, {groups, outputs / kPanel, rows, kPanel}, "compact matrix");
+  // Sixteen inputs make four rows. Byte j of row i is the input at i * pack + offsets[j].
+  const int offsets[] = {0, pack == 1 ? 4 : 1, 8, pack == 1 ? 12 : 9};
+  pool.run(int(groups * slices), [&](int task, int) {
+    const Index g = task / slices, first = task % slices * kSlice;
+    for (Index row = 0; row < rows; ++row) {
+      const Index input = g * inputs + row / 4 * kQuad + row % 4 * pack;
+      uint32_t words[kSlice] = {};
+      for (int j = 0; j < kCodePack; ++j) {
+        const uint8_t* codes = from.data() + (input + offsets[j]) * outputs + first;
+        for (int n = 0; n < kSlice; ++n) words[n] |= uint32_t(codes[n]) << 8 * j;
+      }
+      for (int n = 0; n < kSlice; n += kPanel) {
+        std::memcpy(units + (g * outputs + first + n) * rows + row * kPanel, words + n, 4 * kPanel);
+      }
+    }
+  });
 }
 
 // A block with its packed weights, which it keeps alive.
@@ -200,11 +218,11 @@ void bind_network(nb::module_& m) {
 
   nb::class_<InstructionSet>(m, "InstructionSet")
       .def_ro("name", &InstructionSet::name)
-      .def_ro("pack", &InstructionSet::pack)
-      .def("compress", compress, "packed"_a, "codes"_a.noconvert(), unlocked);
+      .def_ro("pack", &InstructionSet::pack);
   m.def("usable_instruction_sets", usable_instruction_sets, nb::rv_policy::copy);
   m.attr("PANEL") = kPanel;
   m.attr("CODE_PACK") = kCodePack;
+  m.def("pack_codes", pack_codes, "pool"_a, "codes"_a, "packed"_a.noconvert(), "pack"_a, unlocked);
   m.def("pack_matrices", pack_matrices, "source"_a, "packed"_a.noconvert(), "pack"_a, unlocked);
 
   nb::class_<BoundBlock>(m, "Block")

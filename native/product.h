@@ -61,7 +61,12 @@ INLINE void add_row(Panel (&sums)[kStrip], const Unit* x, Matrix w, int n, int k
 #if defined(RELUME_NEON)
   if constexpr (kOperand && Matrix::kAdjacent) {
     const F weights = load(w.at(n, 0, k));
-    UNROLL for (int m = 0; m < kStrip; ++m) dot_each_lane(sums[m], tokens[m], weights);
+    UNROLL for (int m = 0; m < kStrip; ++m) {
+      sums[m][0] = dot_lane<0>(sums[m][0], tokens[m], weights);
+      sums[m][1] = dot_lane<1>(sums[m][1], tokens[m], weights);
+      sums[m][2] = dot_lane<2>(sums[m][2], tokens[m], weights);
+      sums[m][3] = dot_lane<3>(sums[m][3], tokens[m], weights);
+    }
     return;
   }
 #endif

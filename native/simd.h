@@ -10,6 +10,8 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(RELUME_NEON)
+#include <arm_neon.h>
 #endif
 
 #define INLINE [[gnu::always_inline]] inline
@@ -22,14 +24,17 @@ namespace {
 #if defined(__AVX512F__)
 constexpr int kWidth = 16, kStrip = 4;  // floats per vector; vectors of tokens per micro-kernel
 #elif defined(__AVX2__)
+// A strip of three was no faster on Zen 3, where two reach 92% of a bare loop of multiply-adds.
 constexpr int kWidth = 8, kStrip = 2;
+#elif defined(RELUME_NEON)
+constexpr int kWidth = 4, kStrip = 4;
 #else
 constexpr int kWidth = 4, kStrip = 2;
 #endif
 
 constexpr int kUnroll = kWidth == 8 ? 4 : 1;  // rows per turn of its loop
 
-#if defined(__AVX512BF16__)
+#if defined(__AVX512BF16__) || defined(RELUME_NEON_BF16)
 constexpr int kPack = 2;
 #else
 constexpr int kPack = 1;
@@ -60,6 +65,11 @@ INLINE F limit(F v, float bound) { return _mm512_range_ps(v, splat(bound), 2); }
 INLINE F min(F a, F b) { return _mm256_min_ps(a, b); }
 INLINE F max(F a, F b) { return _mm256_max_ps(a, b); }
 INLINE F sqrt(F v) { return _mm256_sqrt_ps(v); }
+#elif defined(RELUME_NEON)
+// These forms give b for a NaN in a, as the other sets do.
+INLINE F min(F a, F b) { return F(vminnmq_f32(float32x4_t(a), float32x4_t(b))); }
+INLINE F max(F a, F b) { return F(vmaxnmq_f32(float32x4_t(a), float32x4_t(b))); }
+INLINE F sqrt(F v) { return F(vsqrtq_f32(float32x4_t(v))); }
 #else
 INLINE F min(F a, F b) { return a < b ? a : b; }
 INLINE F max(F a, F b) { return a > b ? a : b; }
@@ -116,23 +126,52 @@ INLINE F pack(const F* channels) {
   }
 }
 
-INLINE F unpack(F operand, int channel) {
-  return F(channel ? U(operand) & 0xFFFF0000u : U(operand) << 16);
-}
-
 // Stores one channel with consecutive tokens sharing a unit, for a product that sums over tokens.
 INLINE void store_along_tokens(Unit* row, int t, F v) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(row + t / 2), __m256i(_mm512_cvtneps_pbh(v)));
 }
+#elif defined(RELUME_NEON_BF16)
+INLINE F dot(F sum, F operand, F weight) {
+  return F(vbfdotq_f32(float32x4_t(sum), bfloat16x8_t(operand), bfloat16x8_t(weight)));
+}
+
+template <int kLane>
+INLINE F dot_lane(F sum, F operand, F weights) {
+  return F(
+      vbfdotq_laneq_f32(float32x4_t(sum), bfloat16x8_t(operand), bfloat16x8_t(weights), kLane));
+}
+
+INLINE uint16x8_t to_bf16(F v) { return uint16x8_t(vcvtq_low_bf16_f32(float32x4_t(v))); }
+
+template <bool kExact>
+INLINE F pack(const F* channels) {
+  if constexpr (kExact) return F(vtrn2q_u16(uint16x8_t(channels[0]), uint16x8_t(channels[1])));
+  return F(vzip1q_u16(to_bf16(channels[0]), to_bf16(channels[1])));
+}
+
+INLINE void store_along_tokens(Unit* row, int t, F v) {
+  const uint16x8_t halves = to_bf16(v);
+  __builtin_memcpy(row + t / 2, &halves, 8);
+}
 #else
+#if defined(RELUME_NEON)
+template <int kLane>
+INLINE F dot_lane(F sum, F operand, F weights) {
+  return F(vfmaq_laneq_f32(float32x4_t(sum), float32x4_t(operand), float32x4_t(weights), kLane));
+}
+#endif
 INLINE F dot(F sum, F operand, F weight) { return sum + operand * weight; }
 template <bool>
 INLINE F pack(const F* channels) {
   return channels[0];
 }
-INLINE F unpack(F operand, int) { return operand; }
 INLINE void store_along_tokens(Unit* row, int t, F v) { store(row + t, v); }
 #endif
+
+INLINE F unpack(F operand, int channel) {
+  if constexpr (kPack == 1) return operand;
+  return F(channel ? U(operand) & 0xFFFF0000u : U(operand) << 16);
+}
 
 // Broadcasts a unit's bits. Two BF16 values must not pass through float arithmetic.
 INLINE F broadcast(const Unit* p) {

@@ -10,7 +10,7 @@ from relume.errors import RelumeError
 from relume.network.geometry import Size
 from relume.network.layout import LANES
 from relume.network.plan import Plan, make_plan
-from relume.weights.model import Model, Precision
+from relume.weights.model import Model
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Engine(abc.ABC):
     backend: str
     device: str
 
-    def __init__(self, model: Model, precision: Precision, threads: int) -> None:
+    def __init__(self, model: Model, precision: str, threads: int) -> None:
         self.layout, self.precision, self.threads = model.layout, precision, threads
 
     def run(self, lanes: Array) -> Array:

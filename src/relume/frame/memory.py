@@ -6,12 +6,11 @@ from relume.engines.native.packing import packed_bytes
 from relume.network.geometry import Size, field_size
 from relume.network.layout import HEAD_VALUES, Layout
 from relume.network.plan import make_plan
-from relume.weights.model import Precision
 
 _STILL, _HISTORY = 40, 60  # bytes a pixel: colour, neural picture and result; history and flow
 
 
-def peak_bytes(layout: Layout, size: Size, *, precision: Precision, history: bool = False) -> int:
+def peak_bytes(layout: Layout, size: Size, *, precision: str, history: bool = False) -> int:
     """About the most that a native `Renderer` holds at once, with its packed weights.
 
     The caller's frame, the model's own tensors and the interpreter are not counted.

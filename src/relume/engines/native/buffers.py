@@ -7,7 +7,6 @@ import numpy as np
 from relume.arrays import Array
 from relume.engines.native import _kernels
 from relume.network.plan import Plan
-from relume.weights.model import Precision
 
 _LINE = 16  # float32 values per cache line
 
@@ -20,7 +19,7 @@ def aligned(shape: tuple[int, ...]) -> Array:
     return memory[start : start + count].reshape(shape)
 
 
-def level_pack(isa: _kernels.InstructionSet, precision: Precision) -> int:
+def level_pack(isa: _kernels.InstructionSet, precision: str) -> int:
     """Channels to 32 bits of a level: E4M3 codes in fp8, and otherwise the products' operands."""
     return _kernels.CODE_PACK if precision == "fp8" else isa.pack
 

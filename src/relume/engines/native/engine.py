@@ -19,7 +19,7 @@ from relume.weights.model import Model, Precision
 
 
 def instruction_set() -> _kernels.InstructionSet:
-    """The fastest set that this CPU has, or the one that RELUME_ISA names."""
+    """The best set that this CPU has, or the one that RELUME_ISA names."""
     usable = {option.name: option for option in _kernels.usable_instruction_sets()}
     name = os.environ.get("RELUME_ISA") or next(iter(usable))
     if name not in usable:
@@ -54,13 +54,14 @@ class NativeEngine(Engine):
         super().__init__(model, precision, threads)
         self.isa = instruction_set()
         self._runner = _kernels.Runner(self.isa, precision == "fp8")
+        self._pool, self._process = _start_threads(threads), os.getpid()
         with _enough_memory(f"the weights of {model.name}", "Choose a smaller model"):
             self._blocks = [
-                pack_block(model, block, precision, self.isa) for block in blocks_of(model.layout)
+                pack_block(model, block, precision, self.isa.pack, self._pool)
+                for block in blocks_of(model.layout)
             ]
         self._buffers: Buffers | None = None
         self._heads = Recycler()
-        self._pool, self._process = _start_threads(threads), os.getpid()
         self._one_frame = threading.Lock()
 
     @property

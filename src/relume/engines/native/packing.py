@@ -3,43 +3,51 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from relume.arrays import Array
 from relume.engines.native import _kernels
 from relume.engines.native.buffers import aligned
 from relume.network.geometry import SHIFTS
 from relume.network.plan import FP8_MATRICES, Block
+from relume.weights import e4m3
 from relume.weights.model import Model, Precision
 
 # From this width fp8 weights stay E4M3 codes, and are decoded slice by slice as they are used.
 # Such blocks hold nine tenths of the 71-block network's weights.
 COMPACT_WIDTH = 512
-_COMPACT_MATRICES = FP8_MATRICES - {"up", "down"}
 
 
-def is_compact(block: Block, precision: Precision) -> bool:
-    return precision == "fp8" and block.width >= COMPACT_WIDTH
+def _compact_names(block: Block, precision: str) -> set[str]:
+    if precision != "fp8" or block.width < COMPACT_WIDTH:
+        return set()
+    return block.shapes().keys() & FP8_MATRICES - {"up", "down"}
 
 
-def packed_bytes(block: Block, precision: Precision, pack: int) -> int:
+def packed_bytes(block: Block, precision: str, pack: int) -> int:
     packs = dict.fromkeys(FP8_MATRICES, pack)
-    if is_compact(block, precision):
-        packs |= dict.fromkeys(_COMPACT_MATRICES, _kernels.CODE_PACK)
+    packs |= dict.fromkeys(_compact_names(block, precision), _kernels.CODE_PACK)
     return sum(4 * math.prod(shape) // packs.get(name, 1) for name, shape in block.shapes().items())
+
+
+def _room_for(matrices: Array, pack: int) -> Array:
+    count, inputs, outputs = matrices.shape
+    return aligned((count, outputs // _kernels.PANEL, inputs // pack, _kernels.PANEL))
 
 
 def _matrices(values: Array, pack: int) -> Array:
     values = values.reshape(-1, *values.shape[-2:])
-    count, inputs, outputs = values.shape
-    packed = aligned((count, outputs // _kernels.PANEL, inputs // pack, _kernels.PANEL))
+    packed = _room_for(values, pack)
     _kernels.pack_matrices(values, packed, pack)
     return packed
 
 
-def _codes(packed: Array, isa: _kernels.InstructionSet) -> Array:
-    count, panels, rows, panel = packed.shape
-    codes = aligned((count, panels, rows * isa.pack // _kernels.CODE_PACK, panel))
-    isa.compress(packed, codes)
-    return codes
+def _codes(tensor: Array, pack: int, pool: _kernels.Pool) -> Array:
+    codes = tensor if tensor.dtype == np.uint8 else e4m3.codes(e4m3.nearest(tensor))
+    codes = np.ascontiguousarray(codes).reshape(-1, *codes.shape[-2:])
+    packed = _room_for(codes, _kernels.CODE_PACK)
+    _kernels.pack_codes(pool, codes, packed, pack)
+    return packed
 
 
 @dataclass(frozen=True)
@@ -49,19 +57,19 @@ class PackedBlock:
 
 
 def pack_block(
-    model: Model, block: Block, precision: Precision, isa: _kernels.InstructionSet
+    model: Model, block: Block, precision: Precision, pack: int, pool: _kernels.Pool
 ) -> PackedBlock:
-    packed, compact = model.block_weights(block, precision), is_compact(block, precision)
+    compact = _compact_names(block, precision)
+    packed = model.block_weights(block, precision)
     for name, values in packed.items():
-        if compact and name in _COMPACT_MATRICES:
-            packed[name] = _codes(_matrices(values, isa.pack), isa)
-        elif name in FP8_MATRICES:
-            packed[name] = _matrices(values, isa.pack)
+        if name in FP8_MATRICES:
+            packed[name] = _matrices(values, pack)
         elif name in ("adapter", "head"):
             packed[name] = _matrices(values, 1)
         elif name == "prior":
             packed[name] = aligned(values.shape)
             packed[name][:] = values.mT
+    packed |= {name: _codes(model.tensors[block.key(name)], pack, pool) for name in compact}
     dx, dy = SHIFTS[block.phase]
     kernel = _kernels.Block(
         _kernels.Kind[block.kind],
@@ -73,8 +81,8 @@ def pack_block(
         block.wide_residual,
         dx // 4,
         dy // 4,
-        isa.pack,
-        compact,
+        pack,
+        bool(compact),
         packed,
     )
     return PackedBlock(kernel, packed)
