@@ -60,7 +60,7 @@ def pack_block(
     model: Model, block: Block, precision: Precision, pack: int, pool: _kernels.Pool
 ) -> PackedBlock:
     compact = _compact_names(block, precision)
-    packed = model.block_weights(block, precision)
+    packed = model.block_weights(block, precision, without=compact)
     for name, values in packed.items():
         if name in FP8_MATRICES:
             packed[name] = _matrices(values, pack)
