@@ -1,11 +1,14 @@
 """`relume convert` and `relume inspect` on Relume's own models."""
 
 import json
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import onnx
 import pytest
-from containers import assert_same
+from containers import assert_same, write_opendlss
 from support import small_model
 
 import relume
@@ -58,6 +61,30 @@ def test_a_refusal_changes_no_file(source, output, flags, cause):
     with pytest.raises(relume.RelumeError, match=cause):
         run("convert", source, "-o", source.with_name(output), *flags)
     assert {path: path.read_bytes() for path in source.parent.iterdir()} == before
+
+
+@pytest.mark.parametrize("source", ["", "manifest.json"])
+def test_no_file_of_an_input_folder_is_replaced(tmp_path, source):
+    write_opendlss(tmp_path, {"block0.layer0.layer": b"ab"}, 71)
+    stage = tmp_path / "model/stages/encoder32.bin"
+    with pytest.raises(relume.RelumeError, match="would replace the input"):
+        run("convert", tmp_path / source, "-o", stage, "--overwrite")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a closed pipe is another error there")
+def test_a_narrow_encoding_and_a_closed_pipe_give_no_traceback(source):
+    store.save(replace(small_model(), name="Zoë"), source)
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run(
+        [sys.executable, "-m", "relume", "inspect", source],
+        stdout=writer,
+        stderr=subprocess.PIPE,
+        env=os.environ | {"PYTHONIOENCODING": "ascii"},
+        check=False,
+    )
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (1, b"")
 
 
 def test_inspect_counts_a_tensor_as_a_record(source, capsys):

@@ -144,8 +144,9 @@ def test_a_vast_file_is_refused_unread(tmp_path, start):
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
 def test_a_pipe_is_never_opened(tmp_path):
     os.mkfifo(tmp_path / "manifest.json")
-    assert "pipe" in refusal(tmp_path / "manifest.json")
-    assert "missing" in refusal(tmp_path)
+    os.mkfifo(tmp_path / "weights")
+    assert "It is a device or a pipe" in refusal(tmp_path / "weights")
+    assert "is missing from" in refusal(tmp_path)
 
 
 class Calls:

@@ -1,7 +1,10 @@
 """The `relume` command. Exit status: 0 on success, 2 for bad input, 1 otherwise."""
 
 import importlib.metadata
+import io
+import os
 import signal
+import sys
 
 from cyclopts import App, CycloptsError, Parameter
 
@@ -29,8 +32,14 @@ app.command(eval.eval, sort_key=6)
 def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that partial files are removed
     show_warnings()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a pipe's encoding lacks most letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(exit_on_error=False, print_error=False)
+        print(end="", flush=True)
+    except BrokenPipeError:  # a reader such as `head` has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes on exit
+        return 1
     except CycloptsError as error:
         command = " ".join(["relume", *(error.command_chain or ())])
         say(f"relume: error: {error} See `{command} --help`.")

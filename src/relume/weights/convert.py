@@ -9,7 +9,7 @@ from typing import Literal
 
 from relume.errors import RelumeError, require
 from relume.files import atomic_write, check_output
-from relume.weights import mlx, opendlss, records, resource, store
+from relume.weights import records, resource, store
 from relume.weights.load import load_model, locate
 from relume.weights.model import Model, Precision
 
@@ -24,6 +24,8 @@ def _to_bytes(model: Model, form: Form, precision: Precision | None) -> bytes:
         from relume.weights.onnx.export import to_onnx
 
         return to_onnx(model, precision or model.precision)
+    from relume.weights import mlx
+
     payloads = records.encode(model)
     return resource.join(payloads) if form == "resource" else mlx.packed_bytes(payloads)
 
@@ -76,6 +78,8 @@ def convert_weights(
         raise RelumeError(f"{output} exists, and a folder is never replaced. Choose another name.")
     model = load_model(source)
     if form == "opendlss":
+        from relume.weights import opendlss
+
         _write_folder(output, opendlss.files(model.layout, records.encode(model)))
     else:
         with atomic_write(output, overwrite=overwrite) as partial:

@@ -75,8 +75,6 @@ def _file(path: Path, network: str | None) -> Container:
         return checkpoint.read(path)
     if start.startswith(b"version https://git-lfs"):
         raise RelumeError("It is a Git LFS pointer. Fetch the file itself with `git lfs pull`.")
-    if path.name == "manifest.json":
-        return _folder(path.parent.resolve())
     raise RelumeError("It is cut short, or not a kind of file that holds weights.")
 
 
@@ -93,7 +91,8 @@ def locate(source: str | os.PathLike[str]) -> tuple[Path, str | None]:
     if isinstance(source, str) and source in shipped:
         return shipped[source], None
     if os.path.exists(text):  # noqa: PTH110 - pathlib raises for a name that is too long
-        return Path(text), None
+        path = Path(text)
+        return path.parent if path.name == "manifest.json" else path, None
     name, _, blocks = text.rpartition(":")
     if not os.path.exists(name):  # noqa: PTH110
         names = ", ".join(sorted(shipped))
