@@ -3,21 +3,23 @@ from fractions import Fraction
 import av
 import numpy as np
 import pytest
-from clips import frames_of, packets_of, pan, write_clip
-from support import small_model
+from clips import (
+    LOSSLESS,
+    MILLISECOND,
+    MODEL,
+    ZERO,
+    frames_of,
+    noise,
+    packets_of,
+    pan,
+    pictures_of,
+    render,
+    times_of,
+    write_clip,
+    write_frames,
+)
 
 import relume
-
-MODEL, ZERO = small_model(), relume.Controls(intensity=0)
-LOSSLESS = {"codec": "ffv1", "pixel_format": "bgr0", "matrix": 0, "full_range": True}
-
-
-def render(source, name, **options):
-    return relume.render_file(source, source.with_name(name), model=MODEL, **options).output
-
-
-def times_of(path):
-    return [frame.pts * frame.time_base for frame in frames_of(path)]
 
 
 @pytest.mark.parametrize(("option", "motion"), [("auto", "estimate"), ("none", None)])
@@ -208,3 +210,257 @@ def test_depth_is_kept_or_its_loss_is_named(tmp_path, caplog, codec, bits):
     source = write_clip(tmp_path / "in.mkv", pan(1), codec="ffv1", pixel_format=f"yuv422p{bits}le")
     kept = frames_of(render(source, "out.mkv", codec=codec))[0].format.components[0].bits
     assert (f"holds {kept} bits, not {bits}" in caplog.text) == (kept != bits)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "decoder"),
+    [
+        ("o.mp4", "av1", "av1"),
+        ("o.mp4", "vp9", "vp9"),
+        ("o.mp4", "hevc", "hevc"),
+        ("o.mov", "prores", "prores"),
+        ("o.mkv", "prores", "prores"),
+        ("o.webm", "av1", "av1"),
+    ],
+)
+def test_each_codec_keeps_times_and_pictures_and_is_quiet(tmp_path, capfd, name, codec, decoder):
+    times = [120, 150, 400, 401, 900]
+    source = write_clip(tmp_path / "in.mkv", pan(5), times=times, time_base=MILLISECOND)
+    capfd.readouterr()
+    output = render(source, name, codec=codec, controls=ZERO)
+    assert capfd.readouterr() == ("", "")
+    assert times_of(output) == times_of(source)
+    after, before = (
+        [f.to_ndarray(format="yuv420p") for f in frames_of(p)] for p in (output, source)
+    )
+    assert abs(np.subtract(after, before, dtype=int)).mean() < 2.5
+    with av.open(str(output)) as file:
+        assert file.streams.video[0].codec.canonical_name == decoder
+
+
+@pytest.mark.parametrize("codec", ["h264", "hevc", "av1", "vp9", "prores"])
+def test_quality_trades_size_for_error(tmp_path, codec):
+    source = write_frames(tmp_path / "in.mkv", [noise("yuv420p", 64, 64)])
+    want = frames_of(source)[0].to_ndarray().astype(int)
+    sizes, errors = [], []
+    for quality in (1, 55, 99):
+        output = render(source, f"{quality}.mkv", codec=codec, quality=quality, controls=ZERO)
+        sizes.append(output.stat().st_size)
+        errors.append(abs(frames_of(output)[0].to_ndarray(format="yuv420p") - want).mean())
+    assert sizes[0] < sizes[1] < sizes[2]
+    assert errors[0] > errors[1] > errors[2]
+
+
+@pytest.mark.parametrize("suffix", [".mp4", ".mkv"])
+def test_a_beep_stays_on_the_last_of_ten_uneven_frames(tmp_path, suffix):
+    times = [0, 30, 80, 90, 280, 313, 780, 781, 880, 1380]
+    source = write_clip(
+        tmp_path / "in.mkv",
+        pan(10),
+        times=times,
+        time_base=MILLISECOND,
+        sound="flac",
+        sound_start=1.38,
+        seconds_of_sound=0.05,
+    )
+    output = render(source, f"out{suffix}")
+    assert times_of(output) == [time * MILLISECOND for time in times]
+    assert packets_of(output, "audio") == packets_of(source, "audio")
+    assert packets_of(output, "audio")[0][0] == times_of(output)[-1]
+
+
+def test_starts_between_milliseconds_are_kept_or_their_rounding_is_named(tmp_path, caplog):
+    options = {"time_base": Fraction(1, 90_000), "options": {"movie_timescale": "90000"}}
+    times = [1234 + 3003 * i for i in range(4)]
+    source = write_clip(tmp_path / "in.mp4", pan(4), times=times, **options)
+    assert times_of(render(source, "out.mp4")) == [Fraction(time, 90_000) for time in times]
+    assert not caplog.text
+    render(source, "out.mkv")
+    assert "rounds timestamps to 1 ms" in caplog.text
+
+
+def test_a_repeated_timestamp_does_not_delay_later_frames(tmp_path, caplog):
+    source = tmp_path / "in.mkv"
+    with av.open(str(source), "w") as file:
+        video = file.add_stream("ffv1", 25, width=48, height=32)
+        for time in (0, 1, 1, 2, 3):
+            (packet,) = video.encode(noise("yuv420p"))
+            packet.pts = packet.dts = time
+            file.mux(packet)
+    assert [time * 1000 for time in times_of(render(source, "out.mp4"))] == [0, 40, 41, 80, 120]
+    assert "repeat or run backwards" in caplog.text
+
+
+def test_b_frames_in_avi_come_at_even_times(tmp_path, caplog):
+    times = times_of(render(write_clip(tmp_path / "in.avi", pan(12)), "out.mp4"))
+    assert set(np.diff(times)) == {Fraction(1, 30)}
+    assert (len(times), caplog.text) == (12, "")
+
+
+def test_joined_recordings_play_in_turn_and_share_no_history(tmp_path, caplog):
+    still = pan(1) * 15
+    part = write_clip(tmp_path / "part.ts", still, sound="ac3", encoder_options={"qp": "0"})
+    source = tmp_path / "in.ts"
+    source.write_bytes(part.read_bytes() * 2)
+    output = render(source, "out.mkv", codec="ffv1")
+    times, pictures = times_of(output), pictures_of(output)
+    sound = [time for time, _ in packets_of(output, "audio")]
+    assert (len(times), len(sound)) == (30, 2 * len(packets_of(part, "audio")))
+    assert times[15] - times[14] < 0.1
+    assert sound[len(sound) // 2] - times[15] == pytest.approx(sound[0] - times[0], abs=0.002)
+    assert np.array_equal(pictures[15], pictures[0])
+    assert not np.array_equal(pictures[14], pictures[0])
+    assert "clock restarts" in caplog.text
+
+
+def test_a_change_of_size_is_scaled_and_named(tmp_path, caplog):
+    parts = [write_clip(tmp_path / f"{w}.h264", pan(3, w, w // 2)) for w in (64, 96)]
+    source = tmp_path / "in.h264"
+    source.write_bytes(b"".join(part.read_bytes() for part in parts))
+    assert [(f.width, f.height) for f in frames_of(render(source, "out.mp4"))] == [(64, 32)] * 6
+    assert "changes size, first to 96x48; all of it is scaled to 64x32" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "encoder_options"),
+    [
+        ("in.mp4", {"g": "7"}),
+        ("in.mkv", {"g": "7", "x264-params": "open-gop=1"}),
+        ("in.ts", {"g": "7"}),
+        ("in.avi", {"bf": "0"}),
+    ],
+)
+def test_a_range_is_those_frames_and_their_sound(tmp_path, name, encoder_options):
+    source = write_clip(
+        tmp_path / name,
+        pan(80, 32, 16),
+        time_base=Fraction(1, 2),
+        sound="mp2",
+        sound_start=0 if name == "in.avi" else 28,
+        seconds_of_sound=33 if name == "in.avi" else 5,
+        encoder_options=encoder_options,
+    )
+    reports = []
+    options = {"controls": ZERO, "codec": "ffv1", "progress": lambda *r: reports.append(r)}
+    output = render(source, "out.mkv", start="0:30", end=32, **options)
+    assert np.array_equal(pictures_of(output), pictures_of(source)[60:64])
+    assert times_of(output) == [0, 0.5, 1, 1.5]
+    assert reports[-1] == (4, 4)
+    # FFmpeg's own guess for H.264 in AVI is one frame late.
+    origin, sound = 30 if name == "in.avi" else times_of(source)[60], packets_of(output, "audio")
+    wanted = [
+        (t - origin, data) for t, data in packets_of(source, "audio") if -0.024 < t - origin < 2
+    ]
+    assert [data for _, data in sound] == [data for _, data in wanted]
+    assert sound[-1][0] == pytest.approx(wanted[-1][0], abs=0.011)
+
+
+def test_a_range_starts_with_the_frame_that_is_still_showing(tmp_path):
+    options = {"times": [0, 100, 5000, 5100], "time_base": MILLISECOND, **LOSSLESS}
+    source = write_clip(tmp_path / "in.mkv", pan(4), **options)
+    output = render(source, "out.mkv", codec="ffv1", controls=ZERO, start=2)
+    assert np.array_equal(pictures_of(output), pan(4)[1:])
+    assert times_of(output) == [0, 3, Fraction(31, 10)]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"start": 5}, "no frame between --start and --end.*0.07 seconds"),
+        ({"start": 2, "end": "0:01"}, "after the start"),
+        ({"end": 0}, "after the start"),
+        *(({"start": time}, "Give seconds") for time in (-1, "1:2:3:4", "soon", "", float("nan"))),
+        *(({"quality": quality}, "1 to 100") for quality in (0, 101, 0.5)),
+        ({"codec": "hevc"}, "hevc cannot encode 8x8"),
+        ({"deinterlace": True}, "too small to deinterlace"),
+    ],
+)
+def test_bad_options_are_refused_before_any_frame(tmp_path, options, cause):
+    source = write_clip(tmp_path / "in.mp4", pan(2, 8, 8))
+    with pytest.raises(relume.RelumeError, match=cause):
+        render(source, "out.mp4", progress=pytest.fail, **options)
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def interlaced_bar(path, top_first=True):
+    """Four frames of a bar that moves four pixels with each field."""
+    frames = []
+    for index in range(4):
+        luma = np.full((32, 64), 16, np.uint8)
+        for field in (0, 1):
+            left = 8 * index + 4 * field
+            luma[(field == top_first) :: 2, left : left + 16] = 235
+        frames.append(
+            av.VideoFrame.from_ndarray(np.vstack([luma, np.full((16, 64), 128, "u1")]), "yuv420p")
+        )
+    order = "tff" if top_first else "bff"
+    graph = av.filter.Graph()
+    source = graph.add_buffer(width=64, height=32, format="yuv420p", time_base=Fraction(1, 25))
+    graph.link_nodes(source, graph.add("setfield", order), graph.add("buffersink")).configure()
+    flagged = [graph.vpush(frame) or graph.vpull() for frame in frames]
+    return write_frames(path, flagged, "libx264", {"flags": "+ildct", "crf": "4"})
+
+
+@pytest.mark.parametrize("top_first", [True, False])
+def test_interlacing_is_named_and_stays_flagged(tmp_path, caplog, top_first):
+    output = render(interlaced_bar(tmp_path / "in.mp4", top_first), "out.mp4", controls=ZERO)
+    assert "--deinterlace" in caplog.text
+    assert [frame.interlaced_frame for frame in frames_of(output)] == [True] * 4
+    again = render(output, "again.mp4", deinterlace=True, controls=ZERO)
+    assert [(f.to_ndarray()[16] > 128).argmax() for f in frames_of(again)] == [*range(0, 32, 4)]
+
+
+@pytest.mark.parametrize("top_first", [True, False])
+def test_deinterlacing_gives_each_field_a_frame(tmp_path, caplog, top_first):
+    source = interlaced_bar(tmp_path / "in.mp4", top_first)
+    output = render(source, "out.mp4", deinterlace=True, controls=ZERO)
+    assert times_of(output) == [Fraction(index, 50) for index in range(8)]
+    assert "interlace" not in caplog.text
+    for index, frame in enumerate(frames_of(output)):
+        edges = (frame.to_ndarray()[4:28] > 128).argmax(1)
+        assert (set(edges), frame.interlaced_frame) == ({4 * index}, False)
+
+
+@pytest.mark.parametrize("codec", ["h264", "hevc", "av1", "vp9", "prores", "ffv1"])
+def test_an_odd_size_in_every_codec(tmp_path, codec):
+    source = write_clip(tmp_path / "in.mkv", pan(2, 65, 33), codec="ffv1")
+    pictures = pictures_of(render(source, "out.mkv", codec=codec, controls=ZERO))
+    assert abs(np.subtract(pictures, pictures_of(source), dtype=int)).mean() < 5
+
+
+@pytest.mark.parametrize("name", ["out.mp4", "out.mov", "out.mkv", "out.webm"])
+@pytest.mark.parametrize(("degrees", "mirror"), [(90, False), (270, True)])
+def test_a_marked_corner_plays_in_the_same_place(tmp_path, name, degrees, mirror):
+    picture = np.zeros((32, 64, 3), np.uint8)
+    picture[:8, :8] = 255
+    source = write_clip(
+        tmp_path / "in.mp4", [picture], prepare=lambda _, v: v.set_display_rotation(degrees, mirror)
+    )
+    before, after = (frames_of(path)[0] for path in (source, render(source, name, controls=ZERO)))
+    matrices = [np.frombuffer(f.side_data["DISPLAYMATRIX"], np.int32)[:5] for f in (before, after)]
+    assert np.array_equal(*matrices)
+    assert np.array_equal(after.to_ndarray(format="rgb24") > 128, picture > 128)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"),
+    [
+        ("o.webm", "vp9"),
+        ("o.mkv", "ffv1"),
+        ("o.mkv", "h264"),
+        ("o.mov", "prores"),
+        ("o.mp4", "av1"),
+    ],
+)
+@pytest.mark.parametrize("title", [None, "Wide"])
+def test_pixel_shape_is_kept_by_the_container(tmp_path, name, codec, title):
+    def prepare(_, video):
+        video.codec_context.sample_aspect_ratio = Fraction(32, 27)
+        video.metadata.update({"title": title} if title else {})
+
+    output = render(write_clip(tmp_path / "in.mkv", pan(1), prepare=prepare), name, codec=codec)
+    with av.open(str(output)) as file:
+        video = file.streams.video[0]
+        assert video.sample_aspect_ratio == Fraction(32, 27)
+        assert video.metadata.get("title", video.metadata.get("name")) == title
+    assert len(frames_of(output)) == 1

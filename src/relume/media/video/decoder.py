@@ -16,6 +16,7 @@ from relume.media.video.clock import FrameClock, Splices
 from relume.media.video.traits import nominal_rate
 
 _LEAD = 20  # seconds read before a range, for the subtitles that are still showing
+_INTERLEAVE = 12  # seconds by which a file may store sound after its frames
 _MOST_HELD = 600  # packets
 _log = logging.getLogger("relume")
 
@@ -26,7 +27,7 @@ class Frame(NamedTuple):
 
 
 class Decoder:
-    """Iterate it once. An empty packet ends each stream but the video.
+    """Iterate it once.
 
     Frames from before `start`, in seconds on the file's own clock, may be left out.
     """
@@ -48,7 +49,11 @@ class Decoder:
         self._clock = FrameClock(rate, stream.time_base or 1 / rate)
         self._frames, self._follows, self._glitched = 0, True, False
         self._restarts: list[int] = []  # the times from which frames belong to a new part
-        self.wants_frames = True
+        self._until: Fraction | None = None
+
+    def drop_frames(self, end: Fraction) -> None:
+        """From now on give only the other streams, and those only as far as they reach `end`."""
+        self._until = end + _INTERLEAVE
 
     def _trouble(self, cause: str) -> None:
         if not self._broadcast:
@@ -87,21 +92,24 @@ class Decoder:
         if indexed and self._start and self._start > _LEAD:
             with contextlib.suppress(av.FFmpegError):  # then it is read from the beginning
                 self._file.seek(int((self._start - _LEAD) * av.time_base))
-        splices, end = Splices(), Fraction(0)
+        splices, now, end = Splices(), Fraction(0), Fraction(0)
         try:
             for packet in self._file.demux():
+                if self._until is not None and (packet.is_corrupt or now > self._until):
+                    return
                 if packet.is_corrupt and not self._is_early(packet.pts):
                     self._trouble("a broken packet")
                 is_video = packet.stream.index == self._stream.index
                 if self._broadcast and splices.mend(packet) and is_video and packet.pts:
                     self._restarts.append(packet.pts)
                 if packet.pts is not None and packet.time_base:
-                    end = max(end, (packet.pts + (packet.duration or 0)) * packet.time_base)
+                    now = packet.pts * packet.time_base
+                    end = max(end, now + (packet.duration or 0) * packet.time_base)
                 yield packet
         except av.FFmpegError as error:
             cause = f"{error.strerror}, after {self._frames} frames"
             raise source.damaged(self._path, cause) from error
-        if self.wants_frames:
+        if self._until is None:
             self._check_end(float(end))
 
     def _check_end(self, end: float) -> None:
@@ -116,7 +124,7 @@ class Decoder:
         for packet in self._packets():
             if packet.stream.index != self._stream.index:
                 yield packet
-            elif self.wants_frames:
+            elif self._until is None:
                 early = self._is_early(packet.pts)
                 if early and packet.is_keyframe:
                     held.clear()

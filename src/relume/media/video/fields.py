@@ -47,7 +47,7 @@ def deinterlaced(
         picture = convert(item.picture, traits.coding)
         if graph is None:
             # A frame that is flagged as interlaced also says which field is first.
-            bottom_first = traits.field_order in BOTTOM_FIRST
+            bottom_first = traits.field_order == BOTTOM_FIRST
             parity = "auto" if picture.interlaced_frame else "bff" if bottom_first else "tff"
             graph = filter_graph(picture, "bwdif", f"mode=send_field:parity={parity}:deint=all")
         time = 2 * (picture.pts or 0)

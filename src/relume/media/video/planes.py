@@ -46,6 +46,9 @@ class Planes:
 
     def __init__(self, source: Traits, output: Traits) -> None:
         self._source, self._output, samples = source, output, output.samples
+        # The scaler misses white when it narrows the range, so it only moves the samples.
+        self._narrows = source.samples.kind != "rgb" and source.coding != output.coding
+        self._coding = output.coding if self._narrows else source.coding
         self._convert = Converter(samples.planar_format, source.width, source.height, output.coding)
         self._bytes = samples.depth == 8 and not source.is_hdr
         self._top, self._white = 2**samples.depth - 1, 255 if self._bytes else 1
@@ -62,13 +65,25 @@ class Planes:
 
     def stored(self, frame: av.VideoFrame) -> av.VideoFrame:
         """A source frame in the output's format, free to be edited."""
-        frame = self._convert(frame, self._source.coding)
+        frame = self._convert(frame, self._coding)
         if any(plane.line_size < 0 for plane in frame.planes):  # stored bottom row first
             graph = filter_graph(frame, "copy")
             graph.vpush(frame)
             frame = graph.vpull()
         frame.make_writable()
+        if self._narrows:
+            self._narrow(frame)
         return frame
+
+    def _narrow(self, frame: av.VideoFrame) -> None:
+        """From full range to limited. More bits were added as zeros, except to grey."""
+        source, depth = self._source.samples, self._output.samples.depth
+        added = 0 if source.kind == "grey" else max(0, depth - source.depth)
+        gain = 2 ** (depth - 8) / (self._top >> added << added)
+        luma, *chroma = self._views(frame)[:3]
+        luma[:] = np.rint(luma * np.float32(219 * gain) + self._black[0])
+        for plane in chroma:
+            plane[:] = np.rint((plane - self._black[1]) * (224 * gain) + self._black[1])
 
     def _views(self, frame: av.VideoFrame) -> list[Array]:
         dtype = np.uint8 if self._output.samples.depth == 8 else np.dtype("<u2")

@@ -71,7 +71,6 @@ class VideoReader:
             self.traits = replace(
                 stored,
                 field_order=traits.PROGRESSIVE,
-                interlaced=False,
                 rate=stored.rate * 2,
                 time_base=stored.time_base / 2,
             )

@@ -133,7 +133,7 @@ def carry(traits: Traits, stream: av.VideoStream, codec: Codec, container: Conta
             name, containers = _KINDS[kind]
             if container.format in containers and (box := _as_box(kind, data)):
                 boxes.append(box)
-            else:
+            elif (kind, codec.name) != ("STEREO3D", "h264"):  # which has it in the stream
                 lost.append(name)
     if "A53_CC" in traits.side_data and codec.name not in ("h264", "hevc"):
         lost.append("closed captions")

@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 
 _ROUNDING = Fraction(1, 2000)  # Matroska's times are whole milliseconds
 _PAUSE = Fraction(1, 4)  # a frame that shows this far into the range belongs to it
-_INTERLEAVE = 12  # seconds by which a file may store sound after its frames
 
 
 class Span:
@@ -47,8 +46,10 @@ class Span:
                 if self.start is not None and time < self.start:
                     showing = item
                     continue
-                frames = [item] if self.end is None or time < self.end else []
-                decoder.wants_frames = bool(frames)
+                frames = [item]
+                if self.end is not None and time >= self.end:
+                    decoder.drop_frames(self.end)
+                    frames = []
                 if waiting is not None:
                     if showing and self.start is not None and time > self.start + _PAUSE:
                         frames.insert(0, self._from_start(showing, time))
@@ -62,9 +63,6 @@ class Span:
                     yield frame
             elif waiting is not None:
                 waiting += [item] * self._reaches(item, self.start)
-            elif self.end is not None and (item.pts or 0) * item.time_base > self.end + _INTERLEAVE:
-                if not decoder.wants_frames:
-                    return
             elif self._trim(item):
                 yield item
 

@@ -14,8 +14,7 @@ from relume.media.video import matroska
 from relume.media.video import pixel_formats as formats
 from relume.media.video.pixel_formats import Coding, Samples
 
-# FFmpeg's field orders. The last two are coded in one order and shown in the other.
-PROGRESSIVE, TOP_FIRST, BOTTOM_FIRST = 1, (2, 4), (3, 5)
+PROGRESSIVE, TOP_FIRST, BOTTOM_FIRST = 1, 2, 3  # FFmpeg's field orders
 _FROM_PRIMARIES = (12, 13)
 _HIGHEST_RATE = 240
 _log = logging.getLogger("relume")
@@ -33,10 +32,13 @@ class Traits:
     crop: tuple[int, ...]  # what the container hides: left, top, right, bottom
     pixel_aspect: Fraction | None
     field_order: int
-    interlaced: bool
     rate: Fraction  # nominal, since timestamps rule
     time_base: Fraction
     side_data: dict[str, bytes]  # the first frame's, by FFmpeg's names
+
+    @property
+    def interlaced(self) -> bool:
+        return self.field_order != PROGRESSIVE
 
     @property
     def is_hdr(self) -> bool:
@@ -98,6 +100,20 @@ def _samples_of(frame: av.VideoFrame) -> Samples:
     return samples
 
 
+def _field_order(stream: av.VideoStream, frame: av.VideoFrame) -> int:
+    if frame.interlaced_frame:  # PyAV does not show the frame's other flag, but a filter sees it
+        graph = formats.filter_graph(frame, "select", "eq(interlace_type,TOPFIRST)")
+        graph.vpush(frame)
+        try:
+            graph.vpull()
+        except av.BlockingIOError:
+            return BOTTOM_FIRST
+        return TOP_FIRST
+    # 4 and 5 say the same as 2 and 3, of fields that are stored woven together.
+    orders = {2: TOP_FIRST, 3: BOTTOM_FIRST, 4: TOP_FIRST, 5: BOTTOM_FIRST}
+    return orders.get(stream.codec_context.field_order, PROGRESSIVE)
+
+
 def nominal_rate(stream: av.VideoStream) -> Fraction:
     """For uneven timestamps, FFmpeg guesses a rate high enough to hit them all."""
     guessed = stream.guessed_rate
@@ -120,7 +136,7 @@ def read_traits(stream: av.VideoStream, first: av.VideoFrame) -> Traits:
     if "DOVI_RPU_BUFFER" in side_data and first.color_trc == formats.UNSPECIFIED:
         raise _foreign_colour("Dolby Vision's own, with no HDR10 or HLG beneath it")
     location, crop = matroska.siting_and_crop(stream)
-    field_order, rate = stream.codec_context.field_order, nominal_rate(stream)
+    rate = nominal_rate(stream)
     return Traits(
         width=first.width,
         height=first.height,
@@ -131,8 +147,7 @@ def read_traits(stream: av.VideoStream, first: av.VideoFrame) -> Traits:
         chroma_location=location,
         crop=crop,
         pixel_aspect=stream.sample_aspect_ratio or None,
-        field_order=field_order,
-        interlaced=first.interlaced_frame or field_order > PROGRESSIVE,
+        field_order=_field_order(stream, first),
         rate=rate,
         time_base=stream.time_base or 1 / rate,
         side_data=side_data,

@@ -1,0 +1,243 @@
+import contextlib
+import os
+import socket
+import sys
+import threading
+
+import av
+import numpy as np
+import pytest
+from clips import (
+    frames_of,
+    noise,
+    pan,
+    render,
+    write_clip,
+    write_frames,
+)
+from hypothesis import given
+from hypothesis import strategies as st
+
+import relume
+from relume.jobs import overlap
+from relume.limits import MAX_SIDE
+from relume.media.video import matroska
+from relume.media.video.reader import VideoReader
+
+posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX names or limits")
+
+
+@pytest.fixture
+def listener():
+    """Its address, and a list of the connections that it has had."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        callers = []
+
+        def answer():
+            with contextlib.suppress(OSError):
+                while True:
+                    connection, caller = server.accept()
+                    callers.append(caller)
+                    connection.close()
+
+        threading.Thread(target=answer, daemon=True).start()
+        yield f"127.0.0.1:{server.getsockname()[1]}", callers
+        with contextlib.suppress(OSError):
+            server.shutdown(socket.SHUT_RDWR)
+
+
+HLS = "#EXTM3U\n#EXT-X-TARGETDURATION:1\n{}#EXT-X-ENDLIST\n"
+LOCAL, REMOTE = "#EXTINF:0.1,\npart.ts\n", "#EXTINF:0.1,\nhttp://HOST/part.ts\n"
+PLAYLISTS = {
+    "a.m3u8": HLS.format(REMOTE),
+    "mixed.m3u8": HLS.format(LOCAL + REMOTE + LOCAL),
+    "key.m3u8": HLS.format('#EXT-X-KEY:METHOD=AES-128,URI="http://HOST/key"\n' + LOCAL),
+    "map.m3u8": HLS.format('#EXT-X-MAP:URI="http://HOST/init.mp4"\n' + LOCAL),
+    "master.m3u8": "#EXTM3U\n#EXT-X-STREAM-INF:BANDWIDTH=1\nhttp://HOST/a.m3u8\n",
+    "hidden.mp4": HLS.format(REMOTE),
+    "list.ffconcat": "ffconcat version 1.0\nfile 'tcp://HOST'\n",
+}
+
+
+def test_the_listener_hears_ffmpeg_when_nothing_stops_it(listener):
+    host, callers = listener
+    with pytest.raises(av.FFmpegError):
+        av.open(f"tcp://{host}", timeout=5)
+    assert callers
+
+
+@pytest.mark.parametrize("name", PLAYLISTS)
+def test_a_playlist_opens_no_connection(tmp_path, listener, name):
+    host, callers = listener
+    write_clip(tmp_path / "part.ts", pan(3))
+    (tmp_path / name).write_text(PLAYLISTS[name].replace("HOST", host))
+    with pytest.raises(relume.RelumeError):
+        render(tmp_path / name, "out.mkv")
+    assert not callers
+
+
+@posix
+@pytest.mark.parametrize("scheme", ["http", "tcp"])
+def test_a_name_like_a_url_is_a_path(tmp_path, listener, monkeypatch, scheme):
+    host, callers = listener
+    monkeypatch.chdir(tmp_path)
+    source, output = f"{scheme}://{host}/in.mp4", f"{scheme}://{host}/out.mp4"
+    with pytest.raises(relume.RelumeError, match=r"No such file|not exist"):
+        relume.render_file(source, output)
+    (tmp_path / source).parent.mkdir(parents=True)
+    write_clip(tmp_path / source, pan(2))
+    assert relume.render_file(source, output, threads=1).frames == 2
+    assert not callers
+
+
+def test_a_playlist_of_local_parts_is_read_if_it_is_whole(tmp_path):
+    write_clip(tmp_path / "part.ts", pan(6))
+    source = tmp_path / "in.m3u8"
+    source.write_text(HLS.format(LOCAL))
+    assert len(frames_of(render(source, "out.mp4"))) == 6
+    for text, cause in (
+        (HLS.format(LOCAL + LOCAL.replace("part", "gone")), "gone.ts, which is not a local file"),
+        (HLS.format(LOCAL).replace("#EXT-X-ENDLIST", ""), "has not ended"),
+    ):
+        source.write_text(text)
+        with pytest.raises(relume.RelumeError, match=cause):
+            render(source, "again.mp4")
+
+
+NAMES = ["фото 图/ü 100%.mp4", "-a %03d [b]{c}#&;'.mp4", "x" * 250 + ".mp4"]
+NAMES += ["concat:a|b.mp4", "pipe:0?\n*\\.mp4"] * (os.name == "posix")
+NAMES += [os.fsdecode(b"latin-\xe9.mp4")] if sys.platform == "linux" else []
+
+
+@pytest.mark.parametrize("name", NAMES, ids=range(len(NAMES)))
+def test_any_legal_path(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    write_clip(tmp_path / "in.mp4", pan(2)).rename(name)
+    output = name.replace(".mp4", ".mkv")
+    relume.render_file(name, output, threads=1)
+    assert len(frames_of((tmp_path / output).rename("out.mkv"))) == 2
+
+
+@pytest.mark.parametrize(
+    "size", [(MAX_SIDE + 2, 16), (MAX_SIDE - 400, MAX_SIDE - 400), (60_000, 60_000)]
+)
+def test_a_frame_past_the_limit_is_refused_from_the_header(tmp_path, size):
+    source = write_frames(tmp_path / "in.mov", [noise("yuv420p")], "libx264")
+    data = bytearray(source.read_bytes())
+    start = data.rindex(b"avc1") + 28
+    data[start : start + 4] = b"".join(side.to_bytes(2) for side in size)
+    source.write_bytes(data)
+    with pytest.raises(relume.RelumeError, match="{}x{}, and the limit".format(*size)):
+        render(source, "out.mkv")
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("in.mp4", {"movflags": "faststart"}), ("in.mkv", {})]
+)
+def test_a_short_file_is_refused_at_once_but_its_start_can_be_had(tmp_path, name, options):
+    source = write_clip(tmp_path / name, pan(60), options=options, encoder_options={"g": "5"})
+    source.write_bytes(source.read_bytes()[: source.stat().st_size * 4 // 5])
+    with pytest.raises(relume.RelumeError, match=r"cut short.*--end"):
+        render(source, "out.mp4", progress=pytest.fail)
+    assert len(frames_of(render(source, "out.mp4", end=0.2))) == 6
+
+
+@pytest.mark.parametrize("name", ["in.mp4", "in.mkv", "in.ts"])
+def test_random_damage_gives_a_video_or_a_clear_error(tmp_path, name):
+    whole = write_clip(tmp_path / name, pan(3, 32, 16), sound="aac", seconds_of_sound=0.1)
+    data, rng = whole.read_bytes(), np.random.default_rng(0)
+    for _ in range(25):
+        broken = np.frombuffer(data, np.uint8).copy()
+        broken[rng.integers(len(data), size=6)] = rng.integers(256, size=6)
+        whole.write_bytes(broken)
+        try:
+            output = render(whole, "out.mkv", motion="none")
+        except relume.RelumeError:
+            assert list(tmp_path.iterdir()) == [whole]
+        else:
+            assert frames_of(output)
+            output.unlink()
+
+
+@given(st.binary(max_size=64))
+def test_any_header_has_a_size_or_none(head):
+    size = matroska.declared_size(b"\x1a\x45\xdf\xa3\x80" + head)
+    assert size is None or size > 0
+
+
+def test_ctrl_c_leaves_the_old_output_and_no_threads(tmp_path):
+    source, output = write_clip(tmp_path / "in.mp4", pan(30), sound="aac"), tmp_path / "out.mp4"
+    output.write_bytes(b"mine")
+
+    def progress(done, _):
+        if done == 5:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        render(source, output.name, overwrite=True, progress=progress)
+    assert (sorted(tmp_path.iterdir()), output.read_bytes()) == ([source, output], b"mine")
+    assert not [each for each in threading.enumerate() if each.name.startswith("relume-")]
+
+
+@posix
+@pytest.mark.parametrize("name", ["out.mp4", "out.mkv"])
+@pytest.mark.parametrize("share", [0.001, 0.5, 0.999])
+def test_a_disk_that_fills_at_any_point_leaves_the_old_output(tmp_path, name, share):
+    import resource
+
+    source = write_clip(tmp_path / "in.mp4", pan(4), sound="aac")
+    output = render(source, name)
+    whole, limits = output.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (int(len(whole) * share), limits[1]))
+    try:
+        with pytest.raises(relume.RelumeError, match="free space"):
+            render(source, name, overwrite=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (sorted(tmp_path.iterdir()), output.read_bytes()) == ([source, output], whole)
+
+
+def test_a_job_reads_only_a_few_frames_ahead(tmp_path, monkeypatch):
+    read, leads, items = [], [], VideoReader.__iter__
+    monkeypatch.setattr(
+        VideoReader, "__iter__", lambda self: (read.append(1) or i for i in items(self))
+    )
+    source = write_clip(tmp_path / "in.mp4", pan(40, 16, 16))
+    render(
+        source, "out.mp4", motion="none", progress=lambda done, _: leads.append(len(read) - done)
+    )
+    assert (len(read), max(leads) <= 2) == (40, True)
+
+
+def test_reading_and_writing_overlap_the_caller():
+    """Each waits for the other two, so this ends only if all three run at once."""
+    meeting, written = threading.Barrier(3, timeout=30), []
+
+    def items():
+        yield from (0, 1)
+        meeting.wait()
+        yield from (2, 3)
+
+    def write(item):
+        if item == 0:
+            meeting.wait()
+        written.append(item)
+
+    with overlap.ahead(items(), 2) as made, overlap.behind(write, 2) as put:
+        for item in made:
+            if item == 1:
+                meeting.wait()
+            put(item)
+    assert written == [0, 1, 2, 3]
+
+
+def test_nothing_is_written_after_a_failure():
+    written = []
+    with (
+        pytest.raises(ZeroDivisionError),
+        overlap.behind(lambda n: written.append(6 // n), 3) as put,
+    ):
+        for number in (3, 2, 0, 1, 1):
+            put(number)
+    assert written == [2, 3]

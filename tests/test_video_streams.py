@@ -1,0 +1,173 @@
+import io
+from fractions import Fraction
+
+import av
+import pytest
+from av.stream import Disposition
+from clips import MILLISECOND, packets_of, pan, render, write_clip
+from PIL import Image
+
+LINES = [(100, 500, "{\\i1}Ünï{\\i0}, code"), (300, 800, "Second"), (1200, 1500, "Third")]
+SCRIPT = """[Script Info]
+ScriptType: v4.00+
+
+[V4+ Styles]
+Format: Name, Fontname, Fontsize
+Style: Default,Glyphs,20
+
+[Events]
+Format: Layer, Start, End, Style, Name, MarginL, MarginR, MarginV, Effect, Text
+""" + "".join(
+    f"Dialogue: 0,0:00:{start / 1000:05.2f},0:00:{end / 1000:05.2f},Default,,0,0,0,,{text}\n"
+    for start, end, text in LINES
+)
+
+
+def chapter(number, start, end):
+    title = {"title": f"Part {number}"}
+    return {"id": number, "start": start, "end": end, "time_base": MILLISECOND, "metadata": title}
+
+
+def copy_stream(file, source, **tags):
+    stream = file.add_stream_from_template(source.streams[-1], opaque=True)
+    stream.metadata.update(tags)
+    packets = [packet for packet in source.demux(source.streams[-1]) if packet.size]
+    for packet in packets:
+        packet.stream = stream
+    return packets
+
+
+@pytest.fixture(scope="module")
+def film(tmp_path_factory):
+    """Two seconds, with two sound tracks, ASS subtitles, a font and chapters."""
+    folder = tmp_path_factory.mktemp("film")
+    second = write_clip(folder / "second.mkv", pan(1), sound="ac3", seconds_of_sound=2)
+
+    def prepare(file, _):
+        file.set_chapters([chapter(1, 0, 1000), chapter(2, 1000, 2000)])
+        file.metadata.update({"title": "Film", "camera": "Pinhole"})
+        with av.open(str(second)) as sound, av.open(io.BytesIO(SCRIPT.encode())) as script:
+            packets = copy_stream(file, sound, language="deu", title="Commentary")
+            packets += copy_stream(file, script, language="swe")
+        file.streams.audio[1].disposition = Disposition.comment | Disposition.default
+        file.add_attachment("font.ttf", "font/ttf", b"glyphs")
+        return packets
+
+    options = {"time_base": Fraction(1, 5), "sound": "aac", "seconds_of_sound": 2}
+    return write_clip(folder / "in.mkv", pan(10, 32, 32), prepare=prepare, **options)
+
+
+def subtitles_of(path):
+    with av.open(str(path)) as file:
+        return [
+            (packet.pts * packet.time_base * 1000, packet.duration * packet.time_base * 1000, text)
+            for packet in file.demux(subtitles=0)
+            for line in (packet.decode() if packet.size else ())
+            if (text := line.dialogue.decode())
+        ]
+
+
+def chapters_of(path):
+    with av.open(str(path)) as file:
+        return [
+            (each["start"] * each["time_base"], each["end"] * each["time_base"], each["metadata"])
+            for each in file.chapters()
+        ]
+
+
+def test_matroska_keeps_everything(film, caplog):
+    output = render(film, "out.mkv")
+    assert not caplog.text
+    for kind, index in (("audio", 0), ("audio", 1), ("subtitles", 0)):
+        assert packets_of(output, kind, index) == packets_of(film, kind, index)
+    assert chapters_of(output) == chapters_of(film)
+    with av.open(str(output)) as after, av.open(str(film)) as before:
+        assert after.metadata == before.metadata
+        assert after.streams.attachments[0].data == b"glyphs"
+        assert b"Glyphs" in after.streams.subtitles[0].extradata
+        for copy, stream in zip(after.streams, before.streams, strict=True):
+            assert (copy.type, copy.disposition) == (stream.type, stream.disposition)
+            assert copy.metadata | {"DURATION": ""} == stream.metadata | {"DURATION": ""}
+
+
+@pytest.mark.parametrize("suffix", [".mp4", ".mov"])
+def test_mp4_keeps_what_it_can_and_names_the_rest_first(film, caplog, suffix):
+    said = []
+    output = render(film, f"out{suffix}", progress=lambda *_: said.append(caplog.text))
+    assert said[0] == caplog.text
+    assert "subtitle stream 3 as it is; it becomes mov_text" in caplog.text
+    assert '"font.ttf" attachment stream 4, so it is left out' in caplog.text
+    for index in (0, 1):
+        after, before = (packets_of(path, "audio", index) for path in (output, film))
+        assert [data for _, data in after] == [data for _, data in before]
+    assert subtitles_of(output) == [
+        (100, 200, "Ünï, code"),
+        (300, 200, "Ünï, code\nSecond"),
+        (500, 300, "Second"),
+        (1200, 300, "Third"),
+    ]
+    assert chapters_of(output) == chapters_of(film)
+    with av.open(str(output)) as file:
+        assert (file.metadata["title"], file.metadata["CAMERA"]) == ("Film", "Pinhole")
+        assert file.streams.audio[0].language == "fra"
+        assert "Commentary" in file.streams.audio[1].metadata.values()
+
+
+@pytest.mark.parametrize("suffix", [".mkv", ".webm", ".mp4"])
+def test_subtitles_and_chapters_come_out_of_mp4(film, caplog, suffix):
+    source = render(film, f"for{suffix}.mp4")
+    caplog.clear()
+    output = render(source, f"from-mp4{suffix}")
+    assert subtitles_of(output) == subtitles_of(source)
+    assert chapters_of(output) == chapters_of(film)
+    assert "left out" not in caplog.text
+    with av.open(str(output)) as file:
+        assert file.streams.subtitles[0].language == "swe"
+        assert len(file.streams.data) == (suffix == ".mp4")  # its chapters, once
+
+
+def test_a_range_cuts_subtitles_and_chapters(film):
+    output = render(film, "range.mkv", start=0.6, end=1.4)
+    assert subtitles_of(output) == [(0, 200, "Second"), (600, 200, "Third")]
+    assert [(start * 10, end * 10) for start, end, _ in chapters_of(output)] == [(0, 4), (4, 8)]
+
+
+def test_cover_art_crosses_between_containers(tmp_path, caplog):
+    picture = io.BytesIO()
+    Image.fromarray(pan(1)[0]).save(picture, "PNG")
+    source = write_clip(
+        tmp_path / "in.mkv",
+        pan(3),
+        prepare=lambda file, _: (
+            file.add_attachment("cover.png", "image/png", picture.getvalue()) and []
+        ),
+    )
+    for name in ("a.mkv", "b.mp4", "c.mp4", "d.mkv"):
+        source = render(source, name, start=0.03 if name == "c.mp4" else None)
+        with av.open(str(source)) as file:
+            assert Disposition.attached_pic in file.streams.video[1].disposition
+            assert bytes(next(file.demux(video=1))) == picture.getvalue()
+    assert "left out" not in caplog.text
+
+
+def test_a_second_picture_is_copied_and_named(tmp_path, caplog):
+    other = write_clip(tmp_path / "other.mkv", pan(3, 32, 32))
+
+    def prepare(file, _):
+        with av.open(str(other)) as source:
+            return copy_stream(file, source)
+
+    source = write_clip(tmp_path / "in.mkv", pan(3), prepare=prepare)
+    assert packets_of(render(source, "out.mkv"), "video", 1) == packets_of(other, "video")
+    assert "video stream 1 is copied unchanged" in caplog.text
+
+
+def test_a_timecode_is_kept_unless_a_range_outdates_it(tmp_path, caplog):
+    def prepare(_, video):
+        video.metadata["timecode"] = "01:00:00:00"
+
+    source = write_clip(tmp_path / "in.mov", pan(4), prepare=prepare)
+    for start, timecodes in ((None, ["01:00:00:00"]), (0.05, [])):
+        with av.open(str(render(source, f"{start}.mov", start=start))) as file:
+            assert [stream.metadata["timecode"] for stream in file.streams.data] == timecodes
+        assert ("timecode no longer fits" in caplog.text) == (not timecodes)
