@@ -348,9 +348,8 @@ def test_a_range_is_those_frames_and_their_sound(tmp_path, name, encoder_options
     assert reports[-1] == (4, 4)
     # FFmpeg's own guess for H.264 in AVI is one frame late.
     origin, sound = 30 if name == "in.avi" else times_of(source)[60], packets_of(output, "audio")
-    wanted = [
-        (t - origin, data) for t, data in packets_of(source, "audio") if -0.024 < t - origin < 2
-    ]
+    shifted = [(time - origin, data) for time, data in packets_of(source, "audio")]
+    wanted = [packet for packet in shifted if -24 * MILLISECOND < packet[0] < 2]
     assert [data for _, data in sound] == [data for _, data in wanted]
     assert sound[-1][0] == pytest.approx(wanted[-1][0], abs=0.011)
 
