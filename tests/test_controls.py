@@ -78,6 +78,7 @@ def test_any_size_with_every_control(size, scale):
         ((0.8, 0.5, 0.2), 1, 1, (0.697470, 0.470290, 0.236026)),
         ((0.8, 0.5, 0.2), 1, 0.5, (0.746884, 0.483978, 0.219033)),
         ((0.8, 0.5, 0.2), 2, 1, (0.755, 0.5, 0.245)),
+        ((0.8, 0.5, 0.2), 2, 1.5, (0.755, 0.5, 0.245)),
         ((1, 1, 1.2), 1, 1, (0.919505,) * 3),
     ],
 )
@@ -90,7 +91,9 @@ def test_the_grade(colour, style, tone, want):
     ("controls", "masked", "lanes"),
     [
         ({"style": 2, "tone": 0.5}, False, {"style": 2, "tone": 0.5}),
+        ({"tone": 1.5, "structure": 2}, False, {"tone": 1.5, "structure": 2}),
         ({"auto_mask": True}, False, {"auto_mask": True}),
+        ({"auto_mask": True, "skin": -0.5}, False, {"auto_mask": True}),
         ({"skin": 0.25}, False, {"auto_mask": True, "skin": 0.25}),
         ({"skin": 0.25, "auto_mask": False}, False, {}),
         ({"skin": 0.25}, True, {}),
@@ -137,6 +140,7 @@ def test_a_model_is_not_shown_what_it_was_not_trained_for(caplog):
         ({"ui_rect": (0, 0, 4, 4)}, {}, "ui_rect has no effect"),
         ({"motion_scale": (1, -1)}, {"motion": "estimate"}, "supplied motion"),
         ({"enabled": False}, {}, "without an edit"),
+        ({"structure": 1.5}, {}, "meant for structure up to 1"),
         ({"skin": 0.5, "style": 1, "mask_blend": "min"}, {"mask": MASK}, None),
     ],
 )
@@ -337,7 +341,7 @@ def test_the_memory_estimate_follows_the_controls():
     "controls",
     [
         *[{name: greatest + 1} for name, (_, greatest) in (RANGES | WHOLE_RANGES).items()],
-        *[{name: least - 0.05} for name, (least, _) in (RANGES | WHOLE_RANGES).items()],
+        *[{n: least - 0.05} for n, (least, _) in (RANGES | WHOLE_RANGES).items() if n != "skin"],
         *[{field.name: odd} for field in fields(Controls) for odd in ("yes", np.nan, np.ones(3))],
         {"style": 1.5},
         {"scale": 10**400},

@@ -141,6 +141,20 @@ def test_a_vast_file_is_refused_unread(tmp_path, start):
     (tmp_path / "file").unlink()
 
 
+def test_an_oversized_tensor_is_refused_unread(tmp_path):
+    """Mapping the file takes most of the cap, so a copy of the tensor would pass it."""
+    whole, extra = (FIXTURES / "model-v1.safetensors").read_bytes(), 160 << 20
+    start = 8 + int.from_bytes(whole[:8], "little")
+    offsets = [len(whole) - start, len(whole) - start + extra]
+    vast = {"vast": {"dtype": "U8", "shape": [extra], "data_offsets": offsets}}
+    header = json.dumps(json.loads(whole[8:start]) | vast).encode()
+    with (tmp_path / "file").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header + whole[start:])
+        file.truncate(file.tell() + extra)
+    assert "'vast' is unknown" in refusal(tmp_path / "file")
+    (tmp_path / "file").unlink()
+
+
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
 def test_a_pipe_is_never_opened(tmp_path):
     os.mkfifo(tmp_path / "manifest.json")

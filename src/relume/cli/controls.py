@@ -16,10 +16,10 @@ class ControlFlags:
         preset: A TOML file, or subtle, natural, cinematic, portrait, photoreal or draft. Other
             flags override it.
         intensity: Strength of the whole edit, 0 to 2. By default 1.
-        tone: Strength of broad light and shade, 0 to 1. By default 1.
-        structure: Strength of fine relief, 0 to 1. By default 1.
+        tone: Strength of broad light and shade. By default 1; 2 at most.
+        structure: Strength of fine relief. By default 1; 2 at most.
         style: 0 standard (the default), 1 natural, 2 cinematic.
-        skin: Structure on characters, 0 to 1. Turns the automatic mask on.
+        skin: Structure on characters, 0 to 2. Turns the automatic mask on.
         auto_mask: Have the network find the characters.
         mask_blend: How --mask meets the automatic mask. By default it replaces it.
         detail: Scales the fine part of the edit, 0 to 2. By default 1.

@@ -15,9 +15,9 @@ MASK_BLENDS: tuple[MaskBlend, ...] = ("replace", "mean", "min", "max")  # the or
 
 RANGES = {
     "intensity": (0, 2),
-    "tone": (0, 1),
-    "structure": (0, 1),
-    "skin": (0, 1),
+    "tone": (0, 2),
+    "structure": (0, 2),
+    "skin": (0, 2),
     "detail": (0, 2),
     "colour": (0, 2),
     "scale": (0.1, 4),
@@ -39,10 +39,10 @@ class Controls:
     """How to change a picture. docs/controls.md says more of each.
 
     intensity, 0 to 2: scales the finished edit. 0 returns the input.
-    tone, 0 to 1: broad light and shade.
-    structure, 0 to 1: fine relief and detail.
+    tone, 0 to 2: broad light and shade. Like the next, it is meant for 0 to 1.
+    structure, 0 to 2: fine relief and detail.
     style: 0 standard, 1 natural, 2 cinematic. The last two add a colour grade.
-    skin, 0 to 1: structure on characters. None, or -1 as in the original, follows `structure`.
+    skin, 0 to 2: structure on characters. None, or a negative number, follows `structure`.
     auto_mask: have the network find the characters. None turns it on if `skin` is set.
     mask_blend: how a mask meets the automatic one: "replace", "mean", "min" or "max".
     detail, colour, 0 to 2: scale the fine part and the broad part of the finished edit.
@@ -106,9 +106,9 @@ def _checked(name: str, value: Any) -> object:
     def refuse(wanted: str) -> NoReturn:
         raise RelumeError(f"{name} is {value!r:.60}. Give {wanted}.")
 
-    if (value is None and name in _OPTIONAL) or (
-        name == "skin" and _within(value, numbers.Real, -1, -1)
-    ):
+    if value is None and name in _OPTIONAL:
+        return None
+    if name == "skin" and isinstance(value, numbers.Real) and value < 0:  # as in the original
         return None
     if name in RANGES:
         if not _within(value, numbers.Real, *RANGES[name]):

@@ -9,8 +9,8 @@ _STRIP = 1 << 14  # pixels at a time, so that the steps between stay in cache
 
 
 def graded(picture: Array, style: int, tone: float) -> Array:
-    """`picture` is [H, W, 3] float32 encoded values. `tone` scales the whole grade."""
-    exposure, contrast, saturation = (tone * value for value in _GRADES[style])
+    """`picture` is [H, W, 3] float32 encoded values. `tone`, up to 1, scales the whole grade."""
+    exposure, contrast, saturation = (min(tone, 1) * value for value in _GRADES[style])
     pixels = picture.reshape(-1, 3)
     result = np.empty_like(pixels)
     for start in range(0, len(pixels), _STRIP):

@@ -74,6 +74,9 @@ def from_toml(text: str) -> Controls:
             raise RelumeError(f"It sets {key} twice. Remove one of the lines.")
         if isinstance(value, bool) and key not in SWITCHES:
             raise RelumeError(f"{key} is not a switch. Give it a value in place of true or false.")
+        if isinstance(value, str) and key != "mask_blend":
+            kind = "true or false" if key in SWITCHES else "it in figures"
+            raise RelumeError(f"{key} is the text {value!r:.60}. Give {kind}, without quotes.")
         values[key] = value
     return Controls(**values)
 

@@ -49,6 +49,9 @@ def _untrained(controls: Controls, model: str, trained: Collection[str]) -> Iter
     for name in moved:
         if moved[name] and name not in trained:
             yield f"{model} was not trained for {name}, which is ignored. Choose another model."
+    for name in ("tone", "structure", "skin"):
+        if name in trained and (getattr(controls, name) or 0) > 1:
+            yield f"{model} is meant for {name} up to 1, and more may spoil the picture."
     if controls.style and "style" not in trained:
         yield f"{model} was not trained for styles: style {controls.style} gives only its grade."
 
@@ -56,7 +59,7 @@ def _untrained(controls: Controls, model: str, trained: Collection[str]) -> Iter
 def idle_controls(
     controls: Controls, guides: Guides, model: str, trained: Collection[str]
 ) -> Iterator[str]:
-    """A sentence for each control that is set and has no effect, or less than its whole effect."""
+    """A sentence for each control that is set and may not do what the user expects."""
     yield from _untrained(controls, model, trained)
     automatic, masked = _wants_auto_mask(controls), guides.mask is not None
     if controls.skin is not None and not automatic:

@@ -102,7 +102,8 @@ def _shapes(layout: Layout) -> dict[str, decoded.Shape]:
 
 
 def _logical(file: store.TensorFile) -> Model:
-    if (version := (file.metadata() or {}).get("format", _LOGICAL)) != _LOGICAL:
+    version = (file.metadata() or {}).get("format", "")  # a package's file need not say
+    if version.startswith(LOGICAL_PREFIX) and version != _LOGICAL:
         raise RelumeError(
             f"Its format is {version[:80]!r}, and Relume reads {_LOGICAL}; earlier versions decode "
             "some blocks wrongly. Make it again with a current MLX-DLSS, or use the DLL."
@@ -148,7 +149,7 @@ def _is_hash(text: str) -> bool:
 
 def read_package(folder: Path, manifest: dict[str, Any]) -> Container:
     architecture = str(manifest.get("architecture", _ARCHITECTURE))
-    if not architecture.endswith(_ARCHITECTURE):
+    if _ARCHITECTURE not in architecture:
         raise RelumeError(f"It is a package of another architecture, {architecture[:80]!r}.")
     weights = manifest.get("weights")
     named = weights.get("file") if isinstance(weights, dict) else None

@@ -19,6 +19,16 @@ BASIC_CONTROLS = frozenset({"tone", "structure"})
 ALL_CONTROLS = BASIC_CONTROLS | {"style", "skin", "auto_mask"}  # that a network can see
 
 
+def check_shapes(layout: Layout, found: Mapping[str, tuple[int, ...]]) -> None:
+    shapes = parameter_shapes(layout)
+    if odd := sorted(shapes.keys() ^ found.keys()):
+        fault = "missing" if odd[0] in shapes else "unknown"
+        raise RelumeError(f"Tensor {odd[0][:80]!r} is {fault}.")
+    for key, shape in found.items():
+        if shape != shapes[key]:
+            raise RelumeError(f"Tensor {key} has shape {shape[:8]}, not {shapes[key]}.")
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     """A network and its weights, from `load_model`. Only `name` and `precision` are public."""
@@ -40,14 +50,8 @@ class Model:
             raise RelumeError(f"Its blend scale is {self.blend_scale}, not a number from 0 up.")
         if odd := sorted(self.controls - ALL_CONTROLS):
             raise RelumeError(f"Its control {odd[0]!r} is not one of {sorted(ALL_CONTROLS)}.")
-        shapes = parameter_shapes(self.layout)
-        if odd := sorted(shapes.keys() ^ self.tensors.keys()):
-            raise RelumeError(
-                f"Tensor {odd[0]!r} is {'missing' if odd[0] in shapes else 'unknown'}."
-            )
+        check_shapes(self.layout, {key: tensor.shape for key, tensor in self.tensors.items()})
         for key, tensor in self.tensors.items():
-            if tensor.shape != shapes[key]:
-                raise RelumeError(f"Tensor {key} has shape {tensor.shape}, not {shapes[key]}.")
             if tensor.dtype not in (np.float32, np.float16, np.uint8):
                 raise RelumeError(f"Tensor {key} is {tensor.dtype}, not float32, float16 or E4M3.")
             if e4m3.has_nan(tensor) if tensor.dtype == np.uint8 else not np.isfinite(tensor).all():

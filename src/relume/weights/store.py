@@ -14,7 +14,7 @@ from relume.arrays import Array
 from relume.errors import RelumeError
 from relume.files import atomic_write
 from relume.network.layout import Layout
-from relume.weights.model import ALL_CONTROLS, BASIC_CONTROLS, Model
+from relume.weights.model import ALL_CONTROLS, BASIC_CONTROLS, Model, check_shapes
 
 FORMAT, VERSION = "relume-model", 1
 TensorFile = Any  # what `safetensors.safe_open` gives, which has no annotations
@@ -78,15 +78,19 @@ def read(file: TensorFile) -> Model:
                 f"version {VERSION}. Upgrade Relume."
             )
         unread = json.loads(metadata.get("unread", "{}"))
+        name, keys = metadata["name"], file.keys()
+        layout = Layout.from_dict(json.loads(metadata["layout"]))
+        # Before any is read, so that an oversized tensor costs no memory.
+        check_shapes(layout, {key: tuple(file.get_slice(key).get_shape()) for key in keys})
         return Model(
-            name=metadata["name"],
+            name=name,
             precision=metadata["precision"],
-            layout=Layout.from_dict(json.loads(metadata["layout"])),
-            tensors={key: file.get_tensor(key) for key in file.keys()},  # noqa: SIM118
+            layout=layout,
+            tensors={key: file.get_tensor(key) for key in keys},
             blend_scale=float(metadata["blend_scale"]),
             credits=metadata["credits"],
             controls=_controls(metadata),
-            unread={name: bytes.fromhex(digits) for name, digits in unread.items()},
+            unread={record: bytes.fromhex(digits) for record, digits in unread.items()},
         )
     except KeyError as error:
         raise RelumeError(f"Its metadata lacks {error}.") from error
