@@ -1,4 +1,4 @@
-"""Measures of pictures, which are [H, W, 3] float32 in 0..1. docs/training.md defines each."""
+"""Measures of pictures, which are [H, W, 3] float32 in 0..1. docs/evaluation.md defines each."""
 
 import cv2
 import numpy as np
