@@ -1,12 +1,25 @@
-"""Writing files so that a partial one never has the final name."""
+"""Opening inputs, and writing files so that a partial one never has the final name."""
 
 import contextlib
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from relume.errors import RelumeError
+
+
+def open_input(path: Path) -> BinaryIO:
+    """Only a regular file: a pipe would block, and could not be read twice."""
+    try:
+        if path.is_dir():
+            raise RelumeError(f"{path} is a folder. Give the name of a file.")
+        if path.exists() and not path.is_file():
+            raise RelumeError(f"{path} is not a regular file. Save the stream to a file first.")
+        return path.open("rb")
+    except OSError as error:
+        raise RelumeError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 
 
 def check_output(path: Path, *, overwrite: bool) -> None:
@@ -15,6 +28,37 @@ def check_output(path: Path, *, overwrite: bool) -> None:
         raise RelumeError(f"The output {path} is a folder or a device. Give the name of a file.")
     if os.path.lexists(path) and not overwrite:
         raise RelumeError(f"{path} exists already. Choose another name, or pass --overwrite.")
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    """The same through every link to a file, and every spelling of its name."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_dev, status.st_ino
+
+
+def _check_writable(path: Path) -> None:
+    folder = next(filter(os.path.lexists, path.absolute().parents), path.parent)
+    if not (os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)):  # noqa: PTH112
+        raise RelumeError(
+            f"Cannot write {path}: {folder} is no folder that you may write in. "
+            "Check its permissions, or choose another output."
+        )
+
+
+def check_outputs(outputs: list[Path], inputs: Iterable[Path], *, overwrite: bool) -> None:
+    """Before any work, for files that share one folder."""
+    read = set(map(_identity, inputs)) - {None}
+    for path in outputs:
+        if _identity(path) in read:
+            raise RelumeError(
+                f"The output {path} is the input, or is read with it, and would be lost. "
+                "Choose another name."
+            )
+        check_output(path, overwrite=overwrite)
+    _check_writable(outputs[0])
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from relume.errors import RelumeError
 MAX_THREADS = 1024
 SEEDS = 2**32  # the noise counter wraps here
 MAX_SIDE = 16_384
-MAX_PIXELS = 8192 * 8192  # global attention's time grows with the square of this
+MAX_PIXELS = 16_384 * 8192  # global attention's time grows with the square of this
 
 
 def check_size(subject: str, width: int, height: int) -> None:

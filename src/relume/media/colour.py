@@ -8,6 +8,7 @@ import numpy as np
 from relume.arrays import Array
 
 WHITE_NITS = 203  # ITU-R BT.2408
+SCRGB_NITS = 80  # at 1, in the linear light that Windows composes
 
 Primaries = tuple[float, ...]
 """CIE x and y of red, green, blue and white."""

@@ -100,6 +100,12 @@ class Proxy:
         return by_bands(self._restore, signal, shown, rendered)
 
 
+def thinned(frame: Array) -> Array:
+    """Enough of its pixels to meter by."""
+    rows, columns = (math.ceil(side / _METERED_SIDE) for side in frame.shape[:2])
+    return frame[::rows, ::columns]
+
+
 def metered(frames: Iterable[Array], primaries: colour.Primaries) -> float:
     """The stops, in tenths, that bring these linear frames' typical luminance to middle grey.
 
@@ -107,8 +113,8 @@ def metered(frames: Iterable[Array], primaries: colour.Primaries) -> float:
     """
     weights, logs = colour.conversion(primaries, colour.BT709) @ LUMA, []
     for frame in frames:
-        rows, columns = (math.ceil(side / _METERED_SIDE) for side in frame.shape[:2])
-        luminance = _finite(frame[::rows, ::columns, :3].astype(np.float32)) @ weights
+        with np.errstate(over="ignore", invalid="ignore"):
+            luminance = _finite(_finite(frame[..., :3]) @ weights)
         logs.append(np.log2(luminance[luminance > 0]))
     lit = np.sort(np.concatenate(logs))
     if not lit.size:

@@ -1,0 +1,184 @@
+"""OpenEXR. One colour pass is rendered, and every other channel, part and attribute is copied."""
+
+import io
+import logging
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import numpy as np
+import OpenEXR
+
+from relume.arrays import Array
+from relume.errors import RelumeError
+from relume.media import colour
+from relume.media import space as spaces
+from relume.media.formats import exr_layers, exr_parts
+from relume.media.formats.exr_layers import Layer
+from relume.media.formats.exr_parts import Attributes, Part
+from relume.media.picture import Metadata, Picture, Request, from_samples, to_half
+from relume.media.space import Space
+
+_STORAGE = (b"channels", b"compression", b"dataWindow", b"lineOrder", b"tiles")
+_REQUIRED = (b"displayWindow", b"pixelAspectRatio", b"screenWindowCenter", b"screenWindowWidth")
+_COLOUR_NAMES = (b"colorInteropID", b"oiio:ColorSpace", b"arnold/color_space")
+_CROSSING = {b"type", b"name", b"chunkCount", b"chromaticities", b"comments", *_COLOUR_NAMES}
+_PRIMARIES_BY_WORD = {
+    b"ap1": colour.ACES_AP1,
+    b"acescg": colour.ACES_AP1,
+    b"ap0": colour.ACES_AP0,
+    b"aces2065": colour.ACES_AP0,
+    b"2020": colour.BT2020,
+    b"p3": colour.DISPLAY_P3,
+}
+_LOSSLESS = ("NO", "RLE", "ZIPS", "ZIP", "PIZ", "HTJ2K256", "HTJ2K32", "ZSTD")
+_log = logging.getLogger("relume")
+
+
+@dataclass(frozen=True)
+class _Own:
+    parts: list[Part]
+    layer: Layer
+    header: dict[str, Any]  # how the layer's part is stored
+    channels: dict[str, Any]  # that part's, decoded
+
+
+def _decoded(part: Part, request: Request) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The library's header and channels. It is shown only the attributes that it needs."""
+    request.admit(*part.window[2:], 12 * len(part.channels))  # compressed, decoded and compressed
+    needed = {
+        name: entry for name, entry in part.attributes.items() if name in _STORAGE + _REQUIRED
+    }
+    if b"scan" in part.value(b"type"):
+        needed.pop(b"tiles", None)
+    stream = io.BytesIO()
+    exr_parts.join(stream, [Part(needed, part.blocks)])
+    stream.seek(0)
+    file = OpenEXR.File(stream, separate_channels=True)
+    if not file.parts:
+        raise ValueError("its pixels do not decode")
+    return dict(file.header()), dict(file.channels())
+
+
+def _stacked(channels: dict[str, Any], names: list[str]) -> Array:
+    planes = [channels[name].pixels for name in names]
+    if any(plane.dtype.kind != "f" for plane in planes):
+        raise ValueError(f"{names[0]} holds whole numbers, not light")
+    return np.dstack(planes)
+
+
+def _primaries(parts: list[Part]) -> colour.Primaries:
+    """From the first of `parts` that states any."""
+    for part in parts:
+        if stated := part.value(b"chromaticities"):
+            return spaces.known_primaries(struct.unpack("<8f", stated))
+        names = b" ".join(part.value(name).lower() for name in _COLOUR_NAMES)
+        for word, primaries in _PRIMARIES_BY_WORD.items():
+            if word in names:
+                return primaries
+        if names.strip():
+            break
+    return colour.BT709
+
+
+def _motion(channels: dict[str, Any], layer: Layer, maker: str) -> Array:
+    vectors = _stacked(channels, layer.named("xy") or layer.named("rg")).astype(np.float32)
+    if maker == "Unreal":  # screen units around one half, current minus previous, y up
+        return (vectors - 0.5) * np.array([-vectors.shape[1], vectors.shape[0]], np.float32)
+    return vectors * np.array([1, -1 if maker == "Blender" else 1], np.float32)
+
+
+def read_motion(file: BinaryIO, request: Request) -> Array:
+    """From a file of its own, where a pass with no known name is taken to be in pixels, y down."""
+    parts = exr_parts.split(file, request.check_size)
+    layers = exr_layers.layers(parts)
+    plain = [(layer, "") for layer in layers if layer.named("xy") or layer.named("rg")]
+    found = exr_layers.motion_layer(layers, None) or (plain[0] if len(plain) == 1 else None)
+    if not found:
+        raise RelumeError(
+            f"{request.path} has no pass that is clearly motion. Give Blender's Vector pass, "
+            "Unreal's MotionVectors, or a file with one pass whose first two channels are x and y."
+        )
+    return _motion(_decoded(parts[found[0].part], request)[1], *found)
+
+
+def read(file: BinaryIO, request: Request) -> Iterator[Picture]:
+    parts = exr_parts.split(file, request.check_size)
+    layers = exr_layers.layers(parts)
+    layer = exr_layers.colour_layer(layers, request)
+    part, motion = parts[layer.part], None
+    header, channels = _decoded(part, request)
+    if request.motion and (found := exr_layers.motion_layer(layers, layer)):
+        other = parts[found[0].part]
+        if other.window == part.window:
+            motion = _motion(channels if other is part else _decoded(other, request)[1], *found)
+    names = []
+    if len(parts) > 1 or len(channels) > len(layer.colour):
+        names.append("the other passes")
+    if part.value(b"dataWindow") != part.value(b"displayWindow"):
+        names.append("the display window")
+    if part.attributes.keys() - {*_STORAGE, *_REQUIRED, *_CROSSING}:
+        names.append("the EXR's attributes")
+    if len(layers) > 1:
+        _log.info("Rendering the pass %s.", layer.name or "RGB")
+    yield from_samples(
+        _stacked(channels, layer.colour),
+        premultiplied=bool(layer.named("a")),
+        space=Space(colour.LINEAR, _primaries([part, parts[0]])),
+        metadata=Metadata(
+            aspect=header["pixelAspectRatio"], comment=part.value(b"comments") or None
+        ),
+        origin=part.window[:2],
+        motion=motion,
+        own=_Own(parts, layer, header, channels),
+        own_names=tuple(names),
+        lost=("the mipmaps",) * bool(part.value(b"tiles")[8:].strip(b"\0\x10")),
+    )
+
+
+def _encoded(header: dict[str, Any], channels: dict[str, Any]) -> Part:
+    stream = io.BytesIO()
+    OpenEXR.File(header, channels).write(stream)
+    return exr_parts.split(stream, lambda *_: None)[0]
+
+
+def _plane(values: Array, halves: bool) -> Array:
+    return np.ascontiguousarray(to_half(values) if halves else values)
+
+
+def _replaced(own: _Own, samples: Array) -> list[Part]:
+    header = {key: value for key, value in own.header.items() if key != "channels"}
+    if header["compression"].name.removesuffix("_COMPRESSION") not in _LOSSLESS:
+        _log.info("The colour's part is written with ZIP: lossy compression would change it again.")
+        header["compression"] = OpenEXR.ZIP_COMPRESSION
+    if "tiles" in header:
+        header["tiles"].mode = OpenEXR.ONE_LEVEL
+    planes = {name: channel.pixels for name, channel in own.channels.items()}
+    for index, name in enumerate(own.layer.colour):
+        planes[name] = _plane(samples[..., index], planes[name].dtype == np.float16)
+    channels = {
+        name: OpenEXR.Channel(name, planes[name], old.xSampling, old.ySampling, old.pLinear)
+        for name, old in own.channels.items()
+    }
+    made, parts = _encoded(header, channels), list(own.parts)
+    storage = {name: made.attributes[name] for name in _STORAGE if name in made.attributes}
+    parts[own.layer.part] = Part(parts[own.layer.part].attributes | storage, made.blocks)
+    return parts
+
+
+def _fresh(picture: Picture, samples: Array) -> Part:
+    names = ("Y", "YA", "RGB", "RGBA")[samples.shape[2] - 1]
+    planes = {name: _plane(samples[..., i], picture.bits == 16) for i, name in enumerate(names)}
+    header = {"compression": OpenEXR.ZIP_COMPRESSION, "pixelAspectRatio": picture.metadata.aspect}
+    made, stated = _encoded(header, planes), Attributes()
+    if picture.space.primaries != colour.BT709:
+        stated[b"chromaticities"] = b"chromaticities", struct.pack("<8f", *picture.space.primaries)
+    if picture.metadata.comment:
+        stated[b"comments"] = b"string", picture.metadata.comment
+    return Part(made.attributes | stated, made.blocks)
+
+
+def write(file: BinaryIO, picture: Picture, quality: int | None) -> None:
+    samples, own = picture.samples(), picture.own
+    exr_parts.join(file, _replaced(own, samples) if own else [_fresh(picture, samples)])
