@@ -55,7 +55,7 @@ def test_any_legal_name_works(tmp_path):
     ("arguments", "cause"),
     [
         (["missing\x1b[2J.png"], r"missing\x1b[2J.png: No such file"),
-        (["."], "is a folder"),
+        ([".", "-o", ".", "--overwrite"], "is the input"),
         (["shot.png", "-o", "."], "is a folder"),
         (["shot.png", "-o", "shot.png/out.png"], "Cannot write"),
         (["shot.png", "-o", "x" * 300 + ".png"], "Cannot write"),

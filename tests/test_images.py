@@ -11,7 +11,9 @@ from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 from support import scenery, small_model
 
 import relume
-from relume.media import images, png
+from relume.media import images
+from relume.media.formats import png
+from relume.media.picture import Request
 
 MODEL, ZERO = small_model(), relume.Controls(intensity=0)
 PICTURE = Image.fromarray(scenery(48, 32))
@@ -124,21 +126,12 @@ def test_what_is_not_kept_is_named(tmp_path, caplog, mode, kind, warning):
 WHOLE_PNG, WHOLE_JPEG = encoded(PICTURE, "PNG", icc_profile=PROFILE), encoded(PICTURE, "JPEG")
 HUGE = chunk(b"IHDR", struct.pack(">IIBB3x", 60000, 60000, 8, 2))
 BAD_FILES = {
-    "empty": (b"", "not a PNG"),
-    "text": (b"Just some words.\n" * 400, "not a PNG"),
+    "empty": (b"", "not a picture"),
+    "text": (b"Just some words.\n" * 400, "not a picture"),
     "cut png": (WHOLE_PNG[:-200], "cut short"),
     "cut jpeg": (WHOLE_JPEG[:-200], "cut short"),
     "flipped png": (WHOLE_PNG[:-200] + b"?" + WHOLE_PNG[-199:], "damaged"),
     "huge": (png.SIGNATURE + HUGE + WHOLE_PNG[33:], "60000x60000, and the limit"),
-    "hdr": (WHOLE_PNG[:33] + chunk(b"cICP", bytes([9, 16, 0, 1])) + WHOLE_PNG[33:], "HDR"),
-    "animated": (
-        encoded(PICTURE, "PNG", save_all=True, append_images=[PICTURE.rotate(9)]),
-        "animated",
-    ),
-    **{
-        kind: (encoded(PICTURE, kind), "not a PNG")
-        for kind in ("BMP", "GIF", "TIFF", "WEBP", "AVIF")
-    },
 }
 
 
@@ -158,7 +151,7 @@ def test_damaged_pictures_are_read_or_refused(tmp_path_factory, whole, position,
     path = tmp_path_factory.getbasetemp() / "damaged"
     path.write_bytes(whole[:position] + junk + whole[position + len(junk) :])
     try:
-        assert images.read(path).pixels.shape[2] == 3
+        assert images.read(Request(path)).pixels.shape[2] == 3
     except relume.RelumeError as error:
         assert str(path) in str(error)
 

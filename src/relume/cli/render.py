@@ -1,7 +1,7 @@
 """`relume render`"""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +12,48 @@ from relume.cli.controls import ControlFlags
 from relume.cli.video_flags import VideoFlags
 from relume.jobs.render import render_file
 
+_Quiet = Parameter(show_default=False)
+
+
+@Parameter(name="*", group="Guides", show_default=False)
+@dataclass(frozen=True, kw_only=True)
+class GuideFlags:
+    """
+    Args:
+        motion: auto (the default: an EXR's own pass, or else optical flow), estimate, none (no
+            history), or a pattern of .flo or .exr files.
+        mask: A picture that scales the edit: red intensity, green tone, blue structure. For a
+            sequence it may be a pattern, as may the next two.
+        ui: The game's interface with alpha, or its opacity. The edit fades under it.
+        backbuffer: The finished frame, where the input is the scene without the interface.
+    """
+
+    motion: str = "auto"
+    mask: str | None = None
+    ui: str | None = None
+    backbuffer: str | None = None
+
+
+@Parameter(name="*", group="HDR and EXR", show_default=False)
+@dataclass(frozen=True, kw_only=True)
+class HdrFlags:
+    """
+    Args:
+        layer: The EXR pass to render, such as ViewLayer.Combined. Found by name by default.
+        exposure: Stops for the proxy that the network sees. Linear light is metered by default.
+        primaries: Overrides the file's: rec709, p3, rec2020, acescg or aces2065.
+        view: An OpenColorIO view to use as the proxy, such as AgX.
+        display: The view's display. By default sRGB.
+        ocio: The view's configuration. By default $OCIO, or else the built-in ACES.
+    """
+
+    layer: str | None = None
+    exposure: float | None = None
+    primaries: str | None = None
+    view: str | None = None
+    display: str | None = None
+    ocio: str | None = None
+
 
 def render(
     input: Path,
@@ -20,29 +62,29 @@ def render(
     output: Annotated[Path | None, Parameter(alias="-o", show_default=False)] = None,
     model: str = "default",
     look: ControlFlags | None = None,
-    motion: str = "auto",
+    guides: GuideFlags | None = None,
+    hdr: HdrFlags | None = None,
     video: VideoFlags | None = None,
-    quality: Annotated[int | None, Parameter(show_default=False)] = None,
-    seed: int = 0,
+    compare: Annotated[str | None, _Quiet] = None,
+    quality: Annotated[int | None, _Quiet] = None,
     device: str = "auto",
     backend: str = "auto",
-    precision: Annotated[str | None, Parameter(show_default=False)] = None,
+    precision: Annotated[str | None, _Quiet] = None,
     threads: options.Threads = None,
     overwrite: bool = False,
     as_json: options.Json = False,
 ) -> None:
-    """Render a picture or a video.
+    """Render a picture, a video, a folder or a numbered sequence.
 
     Args:
-        input: A PNG, a JPEG or a video.
+        input: A picture, a video, a folder of pictures, or a pattern such as shot/f%04d.exr.
         output: Where to write. By default NAME.relume.EXT, beside the input.
         model: A shipped model's name, or a file: .safetensors, NVIDIA's DLL or its resource.
-        motion: For video: auto or estimate (optical flow), or none (no history).
+        compare: Write before and after in one picture: side or wipe.
         quality: For lossy formats: 1 to 100. 100 is lossless where the format can be.
-        seed: Seeds the network's noise.
         device: auto, cpu, or a PyTorch device such as cuda.
-        backend: auto, native or torch.
-        precision: float or fp8. By default what the model was trained for.
+        backend: auto, native, triton or torch.
+        precision: float, fp8 or exact. By default what the model was trained for.
         overwrite: Replace the output if it exists.
     """
     with console.progress("Frames") as progress:
@@ -51,10 +93,11 @@ def render(
             output,
             controls=(look or ControlFlags()).controls(),
             model=model,
-            motion=motion,
+            **asdict(guides or GuideFlags()),
+            **asdict(hdr or HdrFlags()),
             **asdict(video or VideoFlags()),
+            compare=compare,
             quality=quality,
-            seed=seed,
             device=device,
             backend=backend,
             precision=precision,

@@ -1,26 +1,27 @@
-"""Rendering one file into another."""
+"""Rendering a picture, a video, a folder or a sequence."""
 
-import functools
 import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
 
-from relume.engines import ModelSource
+from relume.engines import ModelSource, as_model
 from relume.errors import RelumeError
-from relume.files import atomic_write, check_output
+from relume.files import check_outputs
 from relume.frame.controls import Controls
 from relume.frame.renderer import Renderer
+from relume.jobs.batch import render_tasks
+from relume.jobs.folder import plan_folder
+from relume.jobs.plan import Plan, Task
+from relume.jobs.room import Room
+from relume.jobs.settings import Settings, Source
 from relume.jobs.video_options import VideoOptions
-from relume.media import codecs, images
+from relume.media import codecs, formats, images
+from relume.media.display import Viewing
+from relume.media.patterns import Pattern
 
-_MOTIONS: dict[str, Literal["estimate"] | None] = {
-    "auto": "estimate",
-    "estimate": "estimate",
-    "none": None,
-}
+Name = str | os.PathLike[str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,33 +37,76 @@ class Result:
     seconds: float
 
 
-def _first_bytes(path: Path) -> bytes:
-    try:
-        if path.is_dir():
-            raise RelumeError(f"{path} is a folder. Give one PNG, JPEG or video file.")
-        if path.exists() and not path.is_file():
-            raise RelumeError(f"{path} is not a regular file. Save the stream to a file first.")
-        with path.open("rb") as file:
-            return file.read(16)
-    except OSError as error:
-        raise RelumeError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+def _path(option: str, name: object) -> Path:
+    text = os.fspath(name) if isinstance(name, str | os.PathLike) else None
+    if not (isinstance(text, str) and text) or "\0" in text:
+        raise RelumeError(f"{option} is {name!r:.60}. Give the name of a file.")
+    return Path(text)
 
 
-def _output_path(source: Path, output: str | os.PathLike[str] | None, is_image: bool) -> Path:
-    if output is not None:
-        return Path(output)
-    known, fallback = (images.FORMATS, ".png") if is_image else (codecs.CONTAINERS, ".mkv")
-    suffix = source.suffix if source.suffix.lower() in known else fallback
+def _source(option: str, name: Name | None) -> Source | None:
+    return None if name is None else Pattern.of_input(path := _path(option, name)) or path
+
+
+def _beside(source: Path, suffix: str) -> Path:
     return source.with_name(f"{source.stem}.relume{suffix}")
 
 
+def _plan_picture(source: Path, output: Path | None, settings: Settings) -> Plan | None:
+    """None for what FFmpeg is to decode."""
+    settings.check_unnumbered(source)
+    found = images.identify(source)
+    if not found or (
+        found is formats.GIF and output and output.suffix.lower() in codecs.CONTAINERS
+    ):
+        return None
+    suffix = source.suffix if source.suffix.lower() in found.suffixes else found.suffixes[0]
+    target = output or _beside(source, suffix)
+    if os.path.isdir(target):  # noqa: PTH112  (pathlib raises on a name that is too long)
+        raise RelumeError(f"The output {target} is a folder. Give the name of a file.")
+    return Plan([Task(source, target, images.format_for(target))], settings, target)
+
+
+def _plan(
+    source: Path,
+    output: Path | None,
+    settings: Settings,
+    video: VideoOptions,
+    span: tuple[float | str | None, float | str | None],
+) -> Plan | None:
+    """None for a video."""
+    given: dict[str, object] = {"codec": video.codec, "deinterlace": video.deinterlace or None}
+    plan: Plan | None
+    if pattern := Pattern.of_input(source):
+        from relume.jobs.sequence import plan_sequence
+
+        plan = plan_sequence(pattern, output, settings, *span)
+    else:
+        given |= {"start": span[0], "end": span[1]}
+        planner = plan_folder if os.path.isdir(source) else _plan_picture  # noqa: PTH112
+        plan = planner(source, output, settings)
+    if plan and (idle := [name for name, value in given.items() if value is not None]):
+        raise RelumeError(f"--{idle[0]} is for video, but {source} is none. Leave it out.")
+    return plan
+
+
 def render_file(
-    input: str | os.PathLike[str],
-    output: str | os.PathLike[str] | None = None,
+    input: Name,
+    output: Name | None = None,
     *,
     controls: Controls | None = None,
     model: ModelSource = "default",
-    motion: str = "auto",
+    motion: Name = "auto",
+    mask: Name | None = None,
+    ui: Name | None = None,
+    backbuffer: Name | None = None,
+    compare: str | None = None,
+    layer: str | None = None,
+    exposure: float | None = None,
+    primaries: str | None = None,
+    view: str | None = None,
+    display: str | None = None,
+    ocio: Name | None = None,
     codec: str | None = None,
     quality: int | None = None,
     start: float | str | None = None,
@@ -76,59 +120,69 @@ def render_file(
     overwrite: bool = False,
     progress: Callable[[int, int | None], None] | None = None,
 ) -> Result:
-    """Render a PNG, a JPEG or a video, as `relume render` does.
+    """Render a picture, a video, a folder or a numbered sequence, as `relume render` does.
 
-    Without `output`, the result goes beside the input as NAME.relume.EXT. For a video, `progress`
-    is called with the frames done and the total, if known. What the output cannot keep is logged as
-    a warning to the logger "relume".
+    Without `output`, the result goes beside the input as NAME.relume.EXT. Where there are several
+    frames or files, `progress` is called with the number done and the total, if known. What the
+    output cannot keep is logged as a warning to the logger "relume". If some files of a folder or
+    sequence fail, the error comes after the others have been written.
     """
-    started, source = time.perf_counter(), Path(input)
-    if motion not in _MOTIONS:
-        raise RelumeError(f"motion is {motion!r}. Choose from {', '.join(_MOTIONS)}.")
-    is_image = images.is_image(_first_bytes(source))
-    target = _output_path(source, output, is_image)
-    check_output(target, overwrite=overwrite)
-    if os.path.exists(target) and target.samefile(source):  # noqa: PTH110
-        raise RelumeError(
-            f"The output {target} is the input, which would be lost. Choose another name."
-        )
-    prepare = functools.partial(
-        Renderer,
-        model,
-        device=device,
-        backend=backend,
-        precision=precision,
-        threads=threads,
-        seed=seed,
+    started, source = time.perf_counter(), _path("input", input)
+    target = None if output is None else _path("output", output)
+    settings = Settings(
+        controls=Controls() if controls is None else controls,
+        motion=Pattern.parse(_path("motion", motion)) or os.fspath(motion),
+        mask=_source("mask", mask),
+        ui=_source("ui", ui),
+        backbuffer=_source("backbuffer", backbuffer),
+        layer=layer,
+        viewing=Viewing(
+            exposure=exposure,
+            primaries=primaries,
+            view=view,
+            display=display,
+            ocio=None if ocio is None else os.fspath(ocio),
+        ),
+        compare=compare,
+        quality=quality,
     )
-    if is_image:
-        if target.suffix.lower() not in images.FORMATS:
-            raise RelumeError(
-                f"The input is a picture, which cannot be written as {target.name}. "
-                f"End the output's name in one of {', '.join(images.FORMATS)}."
-            )
-        if codec is not None:
-            raise RelumeError(f"A codec is for video, but {source} is a picture. Leave it out.")
-        picture, renderer, frames = images.read(source), prepare(), 1
-        with atomic_write(target, overwrite=overwrite) as partial:
-            pixels = renderer.render(picture.pixels, controls=controls)
-            partial.write_bytes(images.encode(pixels, picture, target.suffix))
+    video = VideoOptions(codec=codec, quality=quality, deinterlace=deinterlace)
+    model_files = [Path(model)] if isinstance(model, str | os.PathLike) else []
+    if plan := _plan(source, target, settings, video, (start, end)):
+        target = plan.output
+        plan.check_outputs(model_files, overwrite=overwrite)
     else:
-        from relume.jobs.video import render_clip  # PyAV is slow to import
+        video = replace(video, start=start, end=end)
+        target = target or _beside(source, codecs.default_suffix(source, codec))
+        guides = [path for path in settings.sources.values() if isinstance(path, Path)]
+        check_outputs([target], [source, *guides, *model_files], overwrite=overwrite)
+    loaded = as_model(model)
+    renderer = Renderer(
+        loaded, device=device, backend=backend, precision=precision, threads=threads, seed=seed
+    )
+    engine, report = renderer.engine, progress or (lambda *_: None)
+    room = Room(loaded.layout, engine, settings.controls)
+    if plan:
+        everything = range(len(plan.tasks))
+        outcome = render_tasks(
+            plan, everything, renderer, room, overwrite=overwrite, progress=report
+        )
+        outcome.check(plan)
+        frames = outcome.frames
+    else:
+        from relume.jobs.clip import render_video  # PyAV is slow to import
 
-        renderer = prepare()
-        render = functools.partial(renderer.render, controls=controls, motion=_MOTIONS[motion])
-        frames = render_clip(
+        frames = render_video(
             source,
             target,
-            VideoOptions(
-                codec=codec, quality=quality, start=start, end=end, deinterlace=deinterlace
-            ),
-            lambda *_: render,
+            settings,
+            video,
+            renderer,
+            room,
+            threads=threads,
             overwrite=overwrite,
-            progress=progress or (lambda *_: None),
+            progress=report,
         )
-    engine = renderer.engine
     return Result(
         output=target,
         model=renderer.model_name,

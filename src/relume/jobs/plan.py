@@ -1,0 +1,34 @@
+"""A job of picture files, as data: what to read, what to write, and with which settings."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from relume.files import check_outputs
+from relume.jobs.guides import path_for
+from relume.jobs.settings import Settings
+from relume.media.formats import Format
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    source: Path
+    target: Path
+    format: Format | None = None  # of the target. None is the source's own.
+    number: int | None = None  # in a sequence
+    follows: bool = False  # whether history passes to it from the task before
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Whatever depends on the whole job, such as a sequence's exposure, is settled in here."""
+
+    tasks: list[Task]
+    settings: Settings
+    output: Path  # the file, folder or pattern
+
+    def check_outputs(self, others: list[Path], *, overwrite: bool) -> None:
+        """Before any work. No output may be an input, or one of the `others` that the job reads."""
+        guides = self.settings.sources.values()
+        beside = {path_for(source, task.number) for source in guides for task in self.tasks}
+        inputs = [*(task.source for task in self.tasks), *beside, *others]
+        check_outputs([task.target for task in self.tasks], inputs, overwrite=overwrite)

@@ -1,0 +1,83 @@
+"""Whether a frame will fit in memory, settled before it is rendered."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from relume.engines.base import Engine
+from relume.errors import RelumeError
+from relume.frame.controls import Controls
+from relume.frame.footprint import render_bytes
+from relume.network.geometry import Size
+from relume.network.layout import Layout
+
+_ALWAYS_FITS = 1 << 27  # bytes. Small jobs do not wait for psutil to be imported.
+_SCALES = (1, 0.75, 0.5, 0.35, 0.25, 0.1)
+
+
+def _group_room(root: Path) -> Iterator[int]:
+    """What is left under the limit of each Linux control group that this process is in."""
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            own, top = Path(group.lstrip("/")), root / "sys/fs/cgroup" / controllers
+            limit, used = (
+                ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
+            )
+            for folder in (top / path for path in (own, *own.parents)):
+                with contextlib.suppress(OSError, ValueError):
+                    counts = (folder / "memory.stat").read_text().split()
+                    yield int((folder / limit).read_text()) - int(counts[counts.index(used) + 1])
+
+
+def free_bytes(root: Path = Path("/")) -> int:
+    """The least of what the machine, a container and `ulimit` leave to this process."""
+    import psutil
+
+    rooms = [psutil.virtual_memory().available, *_group_room(root)]
+    if sys.platform == "linux":
+        import resource
+
+        used = psutil.Process().memory_info()
+        for kind, taken in ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, used.data)):
+            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+                rooms.append(limit - taken)
+    return max(min(rooms), 0)
+
+
+class Room:
+    """For one job. Free memory is measured once, before the job's own frames take any."""
+
+    def __init__(self, layout: Layout, engine: Engine, controls: Controls) -> None:
+        self._layout, self._engine, self._controls = layout, engine, controls
+        self._free: int | None = None
+
+    def _rendering(self, size: Size, controls: Controls, history: bool) -> int:
+        if self._engine.device != "cpu":
+            return 0  # the device's memory is the engine's to report
+        precision = self._engine.precision
+        return render_bytes(self._layout, size, controls, precision=precision, history=history)
+
+    def check(self, name: object, width: int, height: int, held: int, *, history: bool) -> None:
+        """`held` is the bytes for each pixel that the job needs beside the renderer's."""
+        size, controls = Size(width, height), self._controls
+        around = held * size.area
+        needed = around + self._rendering(size, controls, history)
+        if needed < _ALWAYS_FITS:
+            return
+        if self._free is None:
+            self._free = free_bytes()
+        if needed <= self._free:
+            return
+        cure = "Even a low --scale would need more. Close other programs, or cut it into parts."
+        for scale in (scale for scale in _SCALES if scale < controls.scale):
+            less = around + self._rendering(size, replace(controls, scale=scale), history)
+            if less <= self._free:
+                cure = f"Pass --scale {scale}, which needs {less / 1e9:.1f} GB and keeps the size."
+                break
+        raise RelumeError(
+            f"{name} is {size} and needs about {needed / 1e9:.1f} GB of memory, but "
+            f"{self._free / 1e9:.1f} GB is free. {cure}"
+        )
