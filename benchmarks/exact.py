@@ -1,23 +1,39 @@
 """Makes the figures of exact precision in docs/controls.md."""
 
-import functools
+import time
 
 import numpy as np
 
 import relume
-from relume.bench.timing import best_seconds
+from relume.arrays import Array
 from relume.engines.base import FrameInputs
 from relume.frame.lanes import make_lanes
 from relume.network.geometry import Size
 from relume.network.layout import NVIDIA_71
 from relume.weights.stand_in import stand_in
 
-if __name__ == "__main__":
+
+def timed(engine: relume.Engine, lanes: Array) -> tuple[float, float]:
+    """Seconds on the clock, and of CPU time, which other programs disturb far less."""
+    clock, cpu = time.perf_counter(), time.process_time()
+    engine.run(lanes)
+    return time.perf_counter() - clock, time.process_time() - cpu
+
+
+def main() -> None:
     model, field = stand_in(NVIDIA_71), Size(320, 320)
     colour = np.random.default_rng(0).random((field.height, field.width, 3), np.float32)
     lanes = make_lanes(FrameInputs(colour), field)
-    seconds = {}
+    best = {}
     for precision, repeats in (("fp8", 5), ("exact", 1), ("exact-blackwell", 1)):
         engine = relume.create_engine(model, precision=precision)
-        seconds[precision] = taken = best_seconds(functools.partial(engine.run, lanes), repeats)
-        print(f"{precision} at {field}: {taken:.2f} s, {taken / seconds['fp8']:.0f} times fp8")
+        best[precision] = clock, cpu = np.min([timed(engine, lanes) for _ in range(repeats)], 0)
+        ratios = best[precision] / best["fp8"]
+        print(
+            f"{precision} at {field}: {clock:.2f} s, {ratios[0]:.0f} times fp8; "
+            f"{cpu:.2f} s of CPU, {ratios[1]:.0f} times fp8"
+        )
+
+
+if __name__ == "__main__":
+    main()
