@@ -28,7 +28,7 @@ WHOLE_RANGES = {
     "passes": (1, 10),
     "seed": (0, SEEDS - 1),
 }
-SWITCHES = ("auto_mask", "wrap", "enabled", "reset")
+SWITCHES = ("auto_mask", "wrap", "ui_correction", "enabled", "reset")
 RECTS = ("rect", "mask_rect", "motion_rect", "ui_rect")
 _OPTIONAL = {"skin", "auto_mask", "working_size", *RECTS}
 _MOST_MOTION_SCALE = 1_000_000
@@ -51,6 +51,7 @@ class Controls:
     passes, 1 to 10: run again on the result.
     wrap: the frame repeats, and its edges must still join.
     seed: offsets the counter that seeds the noise.
+    ui_correction: False ignores the `ui` and `backbuffer` pictures.
     enabled: False returns the input and drops the history.
     reset: start afresh at every frame.
     motion_scale: multiplies supplied motion, across and down.
@@ -72,6 +73,7 @@ class Controls:
     passes: int = 1
     wrap: bool = False
     seed: int = 0
+    ui_correction: bool = True
     enabled: bool = True
     reset: bool = False
     motion_scale: tuple[float, float] = (1.0, 1.0)
