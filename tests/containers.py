@@ -72,12 +72,18 @@ def make_dll(resources):
         )
         tree += entry.ljust(128, b"\0")
         position += len(data)
+    return dll_around(b"".join([tree, *resources.values()]))
+
+
+def dll_around(section):
+    """The headers, then one section at address 0x1000 that starts with the resource tree."""
+    address, size = 0x1000, len(section)
     head = b"MZ".ljust(0x3C, b"\0") + struct.pack("<I", 64) + b"PE\0\0"
     head += struct.pack("<HH12xHH", 0x8664, 1, 240, 0x2022)
-    optional = struct.pack("<H30xII16xII44xI", 0x20B, 0x1000, 0x200, address + position, 0x200, 16)
-    head += (optional + struct.pack("<16xII", address, position)).ljust(240, b"\0")
-    head += struct.pack("<8sIIII12xI", b".rsrc", position, address, position, 0x200, 0x40000040)
-    return b"".join([head.ljust(0x200, b"\0"), tree, *resources.values()])
+    optional = struct.pack("<H30xII16xII44xI", 0x20B, 0x1000, 0x200, address + size, 0x200, 16)
+    head += (optional + struct.pack("<16xII", address, size)).ljust(240, b"\0")
+    head += struct.pack("<8sIIII12xI", b".rsrc", size, address, size, 0x200, 0x40000040)
+    return head.ljust(0x200, b"\0") + section
 
 
 def write_opendlss(folder, named, blocks):

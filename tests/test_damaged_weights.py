@@ -4,6 +4,7 @@ import copy
 import io
 import json
 import os
+import struct
 import sys
 import zipfile
 from pathlib import Path
@@ -125,6 +126,16 @@ def test_damaged_models_are_read_or_refused(tmp_path, data):
     except relume.RelumeError:
         assert path.read_bytes() != whole
         refusal(path)
+
+
+def test_a_tree_of_many_long_names_is_refused_within_the_cap(tmp_path):
+    """Each name overlaps the others and claims 65,535 letters: 4 GB if all were decoded."""
+    count, flag = 30_000, 1 << 31
+    names = 40 + 8 * count
+    tree = struct.pack("<12xHHII12xHH", 0, 1, 10, flag | 24, count, 0)
+    tree += b"".join(struct.pack("<II", flag | names + 2 * i, 0) for i in range(count))
+    (tmp_path / "file").write_bytes(containers.dll_around(tree + b"\xff" * (1 << 18)))
+    assert "no resource named" in refusal(tmp_path / "file")
 
 
 def test_a_record_that_comes_twice_is_refused(tmp_path):
