@@ -17,7 +17,7 @@ from relume.jobs.plan import Plan, Task
 from relume.jobs.room import Room
 from relume.jobs.settings import Settings, Source
 from relume.jobs.video_options import VideoOptions
-from relume.media import codecs, formats, images
+from relume.media import codecs, images
 from relume.media.display import Viewing
 from relume.media.patterns import Pattern
 
@@ -55,10 +55,7 @@ def _beside(source: Path, suffix: str) -> Path:
 def _plan_picture(source: Path, output: Path | None, settings: Settings) -> Plan | None:
     """None for what FFmpeg is to decode."""
     settings.check_unnumbered(source)
-    found = images.identify(source)
-    if not found or (
-        found is formats.GIF and output and output.suffix.lower() in codecs.CONTAINERS
-    ):
+    if not (found := images.identify(source)):
         return None
     suffix = source.suffix if source.suffix.lower() in found.suffixes else found.suffixes[0]
     target = output or _beside(source, suffix)

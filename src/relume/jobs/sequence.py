@@ -13,7 +13,7 @@ from relume.jobs import motion_check
 from relume.jobs.pictures import explain, supplied_motion
 from relume.jobs.plan import Plan, Task
 from relume.jobs.settings import Settings
-from relume.media import formats, images
+from relume.media import formats, images, motion
 from relume.media.display import Shown
 from relume.media.patterns import Pattern
 from relume.media.picture import Picture, Request
@@ -100,6 +100,8 @@ def _with_motion(source: Pattern, tasks: list[Task], settings: Settings) -> Sett
                 _spans(_runs(missing)),
             )
         following = [task for task in following if task.number in present]
+        if following:  # files of the wrong kind would fail every frame
+            motion.read(settings.motion[following[0].number or 0])
     if settings.motion in ("estimate", "none") or not following:
         return settings
     trials = list(_trials(source, following, settings))

@@ -11,7 +11,7 @@ from relume.media import space as spaces
 from relume.media.bands import by_bands
 from relume.media.formats import Format
 from relume.media.orientation import Orientation
-from relume.media.picture import Metadata, Picture, to_float, to_grey, to_type
+from relume.media.picture import Metadata, Picture, as_rgb, to_float, to_grey, to_type
 from relume.media.space import Space
 
 _METADATA_NAMES = {
@@ -122,8 +122,7 @@ class Fitter:
         grey, space = by_bands(to_grey, picture.pixels), picture.space
         if space.icc and spaces.is_grey_profile(space.icc):
             space = replace(space, icc=spaces.profile_for(space))
-        pixels = grey[..., [0, 0, *range(grey.shape[2])]]
-        return replace(picture, pixels=pixels, grey=False, space=space)
+        return replace(picture, pixels=as_rgb(grey), grey=False, space=space)
 
     def _alpha(self, picture: Picture) -> Picture:
         format = self._format

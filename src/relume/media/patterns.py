@@ -38,7 +38,8 @@ class Pattern:
         return self.folder / f"{self.before}{number:0{self.digits}d}{self.after}"
 
     def __str__(self) -> str:
-        return str(self.folder / f"{self.before}%0{self.digits}d{self.after}")
+        number = f"%0{self.digits}d" if self.digits > 1 else "%d"
+        return str(self.folder / f"{self.before}{number}{self.after}")
 
     def numbers(self) -> list[int]:
         """Of the files that exist, in order. Raises if there are none."""
@@ -51,7 +52,7 @@ class Pattern:
             raise RelumeError(f"Cannot read {self}: {error.strerror}. Check the path.") from error
         found = sorted(int(m[1]) for m in matches if self[int(m[1])].name == m[0])
         if not found:
-            hint = f", although {matches[0][0]} exists" if matches else ""
+            hint = f", although {min(m[0] for m in matches)} exists" if matches else ""
             raise RelumeError(
                 f"No file is named like {self}{hint}. Check the path and the number of digits."
             )

@@ -75,6 +75,11 @@ def to_grey(pixels: Array) -> Array:
     return np.dstack([luma.astype(pixels.dtype), pixels[..., 3:]])
 
 
+def as_rgb(samples: Array) -> Array:
+    """Grey as three equal channels, and then any alpha."""
+    return samples[..., [0, 0, *range(samples.shape[2])]] if samples.shape[2] < 3 else samples
+
+
 def from_samples(samples: Array, *, bits: int | None = None, **fields: Any) -> Picture:
     """The inverse of `Picture.samples`. Integers use only their low `bits`."""
     samples, full = np.atleast_3d(samples), 8 * samples.dtype.itemsize
@@ -84,9 +89,7 @@ def from_samples(samples: Array, *, bits: int | None = None, **fields: Any) -> P
         levels = np.minimum(np.arange(2**full) / (2**bits - 1), 1)
         samples = np.round(levels * (2**full - 1)).astype(samples.dtype)[samples]
     grey = samples.shape[2] < 3
-    if grey:
-        samples = samples[..., [0, 0, *range(samples.shape[2])]]
-    upright = fields.get("orientation", Orientation()).upright(samples)
+    upright = fields.get("orientation", Orientation()).upright(as_rgb(samples))
     return Picture(upright, min(bits or full, 32), grey, **fields)
 
 

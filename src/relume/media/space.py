@@ -9,10 +9,11 @@ import numpy as np
 from relume.arrays import Array
 from relume.media import colour
 
+BOUNDED_LINEAR = colour.gamma(1)  # in integers, which end at white and so are not HDR
 _TRANSFERS_BY_CODE = {
     4: colour.gamma(2.2),
     5: colour.gamma(2.8),
-    8: colour.gamma(1),
+    8: BOUNDED_LINEAR,
     17: colour.gamma(2.6),
     **colour.HDR_TRANSFERS_BY_CODE,
 }
@@ -134,7 +135,7 @@ def from_profile(profile: bytes, *, floats: bool = False) -> Space:
     except (RuntimeError, IndexError, struct.error) as error:
         raise ValueError(str(error)) from error
     if np.allclose(curve, _SAMPLES, atol=0.002):
-        transfer = colour.LINEAR if floats else colour.gamma(1)
+        transfer = colour.LINEAR if floats else BOUNDED_LINEAR
     elif np.allclose(colour.SRGB.encode(curve), _SAMPLES, atol=0.002):
         transfer = colour.SRGB
     else:

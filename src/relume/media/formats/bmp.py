@@ -7,10 +7,11 @@ from typing import BinaryIO
 import numpy as np
 from PIL import BmpImagePlugin
 
+from relume.arrays import Array
 from relume.media import colour
 from relume.media import space as spaces
 from relume.media.formats import pillow
-from relume.media.picture import Metadata, Picture, Request, from_samples
+from relume.media.picture import Metadata, Picture, Request, as_rgb, from_samples
 from relume.media.space import Space
 
 _FILE_HEADER, _PLAIN_HEADER, _FULL_HEADER = 14, 40, 124
@@ -29,10 +30,23 @@ def _calibrated(fields: bytes) -> Space:
     return Space(colour.gamma(gamma / 2**16), spaces.known_primaries(tuple(xy)))
 
 
+def _with_spare_alpha(file: BinaryIO, samples: Array) -> Array:
+    """Many programs put alpha in the fourth byte of a plain 32-bit pixel. The others leave it 0."""
+    file.seek(0)
+    start, size, height, depth, compression = struct.unpack("<10xII4xi2xHI", file.read(34))
+    if size < _PLAIN_HEADER or (depth, compression) != (32, 0) or samples.shape[2] != 3:
+        return samples
+    file.seek(start)
+    stored = np.frombuffer(file.read(4 * samples[..., 0].size), np.uint8)
+    alpha = stored[3::4].reshape(samples.shape[:2])[:: -1 if height > 0 else 1]
+    return np.dstack([samples, alpha]) if alpha.any() else samples
+
+
 def read(file: BinaryIO, request: Request) -> Iterator[Picture]:
     image = BmpImagePlugin.BmpImageFile(file)
     request.admit(*image.size)
     samples = pillow.samples(image)
+    samples = _with_spare_alpha(file, samples) if samples.ndim == 3 else samples
     file.seek(_FILE_HEADER)
     header = file.read(_FULL_HEADER)
     header = header[: int.from_bytes(header[:4], "little")]
@@ -56,7 +70,7 @@ def write(file: BinaryIO, picture: Picture, quality: int | None) -> None:
     space, samples = picture.space, picture.samples()
     profile = space.icc or (b"" if space.is_srgb else spaces.profile_for(space))
     if samples.shape[2] > 1:
-        samples = picture.pixels[..., [2, 1, 0, 3][: picture.pixels.shape[2]]]
+        samples = as_rgb(samples)[..., [2, 1, 0, 3][: 3 + picture.has_alpha]]
     height, width, channels = samples.shape
     if channels > 1 and spaces.is_grey_profile(profile):
         profile = spaces.profile_for(space)

@@ -1,22 +1,26 @@
 """JPEG XL. OpenImageIO knows its colour tags but decodes as it opens, so the header is ours."""
 
+import contextlib
 import errno
 import logging
-import os
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import BinaryIO
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import imagecodecs
 import numpy as np
 import OpenImageIO
 
+from relume.arrays import Array
 from relume.errors import RelumeError
-from relume.media import exif
+from relume.media import colour, exif
 from relume.media import space as spaces
 from relume.media.formats import JXL, boxes
 from relume.media.orientation import Orientation
-from relume.media.picture import Metadata, Picture, Request, from_samples, to_half
+from relume.media.picture import Metadata, Picture, Request, as_rgb, from_samples, to_half
+from relume.media.space import Space
 
 _BARE, _BOXED = JXL.signatures
 _RATIOS = ((1, 1), (12, 10), (4, 3), (3, 2), (16, 9), (5, 4), (2, 1))
@@ -113,23 +117,33 @@ def _stream(parts: list[tuple[bytes, bytes]]) -> bytes:
     return b"".join(c[4 * (k == b"jxlp") :] for k, c in parts if k in (b"jxlc", b"jxlp"))
 
 
-def read(file: BinaryIO, request: Request) -> Iterator[Picture]:
-    parts = list(_boxes(file.read()))
-    header, found = _header(_stream(parts), request), dict(parts)
+@contextlib.contextmanager
+def _scratch() -> Iterator[Path]:
+    """OpenImageIO takes only a file's name, and not every name that a user's file may have."""
+    with tempfile.TemporaryDirectory(prefix="relume-") as folder:
+        yield Path(folder, "picture.jxl")
+
+
+def _decoded(stream: bytes) -> tuple[Array, Any, Any]:
+    """The samples, the profile and H.273's codes."""
     settings = OpenImageIO.ImageSpec()
     settings["oiio:UnassociatedAlpha"] = 1
-    source = OpenImageIO.ImageInput.create("jpegxl")
-    if not source or not source.open(os.fsencode(request.path), settings):
-        raise ValueError((source or OpenImageIO).geterror().strip() or "it does not decode")
-    try:
-        spec = source.spec()
-        samples, profile, codes = (
-            source.read_image(spec.format),
-            spec.getattribute("ICCProfile"),
-            spec.getattribute("CICP"),
-        )
-    finally:
-        source.close()
+    with _scratch() as path:
+        path.write_bytes(stream.ljust(128, b"\0"))  # it takes a shorter file for something else
+        if not (source := OpenImageIO.ImageInput.open(str(path), settings)):
+            OpenImageIO.geterror()  # or else it is printed at exit
+            raise ValueError("it does not decode")
+        with contextlib.closing(source):
+            spec = source.spec()
+            tags = spec.getattribute("ICCProfile"), spec.getattribute("CICP")
+            return source.read_image(spec.format), *tags
+
+
+def read(file: BinaryIO, request: Request) -> Iterator[Picture]:
+    parts = list(_boxes(file.read()))
+    stream, found = _stream(parts), dict(parts)
+    header = _header(stream, request)
+    samples, profile, codes = _decoded(stream)
     space = request.space(None if profile is None else bytes(profile), samples)
     if codes and codes[0] and spaces.codes_for(space):
         space = replace(space, codes=codes[:2])
@@ -157,45 +171,44 @@ def read(file: BinaryIO, request: Request) -> Iterator[Picture]:
     yield replace(picture, orientation=Orientation.from_exif(header.turn))
 
 
-def _tagged(file: BinaryIO, picture: Picture, samples: np.ndarray, quality: int) -> bytes:
-    """OpenImageIO writes only to a name, so the output's own file serves as scratch."""
+def _encoded(samples: Array, space: Space | None, quality: int) -> bytes:
+    """Without a space, integers are tagged as sRGB."""
     height, width, channels = samples.shape
     kind = {"float32": "float", "float16": "half"}.get(samples.dtype.name, samples.dtype.name)
     spec = OpenImageIO.ImageSpec(width, height, channels, kind)
     spec["compression"], spec["oiio:UnassociatedAlpha"] = f"jpegxl:{quality}", 1
-    space = picture.space
-    if codes := spaces.codes_for(space) if space.codes or not space.icc else None:
+    if space and (space.codes or not space.icc) and (codes := spaces.codes_for(space)):
         spec.attribute("CICP", "int[4]", (*codes, 0, 1))
-    else:
+    elif space:
         fits = space.icc and not spaces.is_grey_profile(space.icc)
-        profile = np.frombuffer(
-            space.icc if space.icc and fits else spaces.profile_for(space), "u1"
-        )
-        spec.attribute("ICCProfile", f"uint8[{profile.size}]", profile)
-    output = OpenImageIO.ImageOutput.create("jpegxl")
-    if not (
-        output
-        and output.open(os.fsencode(file.name), spec)
-        and output.write_image(samples)
-        and output.close()
-    ):
-        raise OSError(errno.EIO, (output or OpenImageIO).geterror().strip())
-    data = file.read()
-    file.seek(0)
-    file.truncate()
-    return data
+        profile = space.icc if space.icc and fits else spaces.profile_for(space)
+        spec.attribute("ICCProfile", f"uint8[{len(profile)}]", np.frombuffer(profile, np.uint8))
+    with _scratch() as path:
+        output = OpenImageIO.ImageOutput.create(str(path))
+        if not (output.open(str(path), spec) and output.write_image(samples) and output.close()):
+            raise OSError(errno.EIO, output.geterror().strip())
+        with path.open("ab") as file:
+            file.write(b"\0")  # fails on a full disk, which OpenImageIO does not report
+        return path.read_bytes()[:-1]
+
+
+def _grey(samples: Array, space: Space, quality: int) -> bytes | None:
+    """Neither library can tag grey. Each has a tag for each type, which may be the right one."""
+    is_linear = space.transfer in (colour.LINEAR, spaces.BOUNDED_LINEAR)
+    if space.is_srgb if samples.dtype == np.uint8 else is_linear:
+        flat = samples[..., 0] if samples.shape[2] == 1 else samples
+        return bytes(imagecodecs.jpegxl_encode(flat, quality, lossless=quality == 100))
+    if space.is_srgb and (samples.dtype, samples.shape[2]) == (np.uint16, 1):
+        return _encoded(samples, None, quality)
+    _log.warning("This kind of grey is written to JPEG XL as three equal channels.")
+    return None
 
 
 def write(file: BinaryIO, picture: Picture, quality: int | None) -> None:
-    quality = quality or (95 if picture.lossy else 100)
-    if picture.grey and picture.space.is_srgb and picture.pixels.dtype.kind == "u":
-        samples = picture.samples()  # OpenImageIO cannot write grey with alpha or with tags
-        samples = samples[..., 0] if samples.shape[2] == 1 else samples
-        data = bytes(imagecodecs.jpegxl_encode(samples, quality, lossless=quality == 100))
-    else:
-        samples = np.ascontiguousarray(picture.pixels)
-        halves = samples.dtype.kind == "f" and picture.bits == 16
-        data = _tagged(file, picture, to_half(samples) if halves else samples, quality)
+    quality, samples = quality or (95 if picture.lossy else 100), picture.samples()
+    samples = to_half(samples) if samples.dtype.kind == "f" and picture.bits == 16 else samples
+    data = _grey(samples, picture.space, quality) if picture.grey else None
+    data = data or _encoded(np.ascontiguousarray(as_rgb(samples)), picture.space, quality)
     parts, metadata = list(_boxes(data)), picture.metadata
     file.writelines([_BOXED, boxes.box(b"ftyp", b"jxl \0\0\0\0jxl ")])
     file.writelines(boxes.box(*part) for part in parts if part[0] == b"jxll")

@@ -15,7 +15,7 @@ from relume.media import colour
 from relume.media import space as spaces
 from relume.media.formats import pillow
 from relume.media.orientation import Orientation
-from relume.media.picture import Metadata, Picture, Request, from_samples, to_half
+from relume.media.picture import Metadata, Picture, Request, as_rgb, from_samples, to_half
 
 Tags = dict[int, tuple[int, int, bytes]]  # the type, count and bytes of each
 
@@ -101,7 +101,7 @@ def read(file: BinaryIO, request: Request) -> Iterator[Picture]:
 def write(file: BinaryIO, picture: Picture, quality: int | None) -> None:
     samples, metadata = picture.samples(), picture.metadata
     if samples.shape[2] == 2:
-        samples = np.ascontiguousarray(picture.pixels)
+        samples = np.ascontiguousarray(as_rgb(samples))
     if samples.dtype.kind == "f" and picture.bits == 16:
         samples = to_half(samples)
     data = imagecodecs.jpegxr_encode(

@@ -1,0 +1,101 @@
+"""OpenEXR's passes, parts, windows and attributes."""
+
+import numpy as np
+import OpenEXR
+import OpenImageIO
+import pytest
+from pictures import ZERO, exr_channels, load, planes, render, samples, save_exr
+
+import relume
+
+COLOUR = samples(4, "float16", 4, 4)
+PASSES = {
+    "View.Layer.Combined": planes("View.Layer.Combined.", "RGBA", COLOUR),
+    "View.Layer.Depth": {"View.Layer.Depth.Z": np.arange(16, dtype=np.float32).reshape(4, 4)},
+    "View.Layer.Vector": planes("View.Layer.Vector.", "XYZW", samples(4, "float32", 4, 4, 1)),
+    "View.Layer.Diffuse": planes("View.Layer.Diffuse.", "RGB", samples(3, "float16", 4, 4, 2)),
+    "ids": {"id": np.arange(2**32 - 16, 2**32, dtype=np.uint32).reshape(4, 4)},
+}
+CHANNELS = {name: plane for found in PASSES.values() for name, plane in found.items()}
+HEADER = {
+    "dataWindow": (np.int32([-2, 3]), np.int32([1, 6])),
+    "displayWindow": (np.int32([0, 0]), np.int32([9, 7])),
+    "owner": "фото",
+    "cryptomatte/abc/manifest": '{"cube": "1"}',
+    "worldToCamera": np.eye(4, dtype=np.float32),
+    "pixelAspectRatio": 2.0,
+    "compression": OpenEXR.PIZ_COMPRESSION,
+}
+
+
+def headers(path):
+    return [
+        repr(sorted(part.header.items()))
+        for part in OpenEXR.File(str(path), header_only=True).parts
+    ]
+
+
+@pytest.mark.parametrize("several", [False, True])
+def test_only_the_colour_pass_changes(tmp_path, caplog, several):
+    source = tmp_path / "in.exr"
+    if several:
+        parts = [OpenEXR.Part(dict(HEADER), dict(PASSES[name]), name) for name in reversed(PASSES)]
+        OpenEXR.File(parts).write(str(source))
+    else:
+        save_exr(source, CHANNELS, **HEADER)
+    output = render(source)
+    got = exr_channels(output)
+    assert {name: plane.dtype for name, plane in got.items()} == {
+        name: plane.dtype for name, plane in CHANNELS.items()
+    }
+    changed = {name for name in CHANNELS if not np.array_equal(got[name], CHANNELS[name])}
+    assert changed == {f"View.Layer.Combined.{letter}" for letter in "RGB"}
+    assert headers(output) == headers(source)
+    assert not caplog.text
+    assert render(source, "zero.exr", controls=ZERO).read_bytes() == source.read_bytes()
+    render(source, "out.tif")
+    assert "the other passes" in caplog.text
+
+
+def test_the_choices_are_listed(tmp_path):
+    both = planes("Front.Combined.", "RGB", COLOUR) | planes("Back.Combined.", "RGB", COLOUR)
+    source = save_exr(tmp_path / "in.exr", both)
+    for layer in (None, "Side"):
+        with pytest.raises(relume.RelumeError, match=r"--layer from: Back\.Combined, Front\."):
+            render(source, layer=layer)
+    got = exr_channels(render(source, layer="Front.Combined"))
+    assert {n.split(".")[0] for n in both if not np.array_equal(got[n], both[n])} == {"Front"}
+    with pytest.raises(relume.RelumeError, match=r"no flat RGB pass.*Depth\.Z"):
+        render(save_exr(tmp_path / "z.exr", PASSES["View.Layer.Depth"]), "no.exr")
+
+
+@pytest.mark.parametrize("compression", ["dwaa", "b44", "pxr24", "none", "zips"])
+@pytest.mark.parametrize("tile", [0, 16])
+def test_any_storage_is_exact_at_zero(tmp_path, compression, tile):
+    spec = OpenImageIO.ImageSpec(40, 24, 5, "half")
+    spec.channelnames, spec.tile_width, spec.tile_height = tuple("RGBAZ"), tile, tile
+    spec["compression"], source = compression, tmp_path / "in.exr"
+    output = OpenImageIO.ImageOutput.create(str(source))
+    assert output.open(str(source), spec) and output.write_image(samples(5, "float16", 40, 24))
+    output.close()
+    assert np.array_equal(load(render(source, controls=ZERO)), load(source))
+
+
+def test_a_mipmapped_texture_names_what_it_loses(tmp_path, caplog):
+    source, picture = tmp_path / "in.exr", OpenImageIO.ImageBuf(samples(3, "float32", 32, 32))
+    assert OpenImageIO.ImageBufAlgo.make_texture(OpenImageIO.MakeTxTexture, picture, str(source))
+    assert np.array_equal(load(render(source, controls=ZERO)), load(source))
+    assert "mipmaps" in caplog.text
+
+
+def test_a_deep_part_is_copied(tmp_path):
+    depths = np.empty((4, 4), object)
+    for index in np.ndindex(4, 4):
+        depths[index] = np.arange(sum(index) + 1, dtype=np.float32)
+    deep = {"type": OpenEXR.deepscanline, "compression": OpenEXR.ZIPS_COMPRESSION}
+    parts = [
+        OpenEXR.Part(deep, {"Z": depths}, "deep"),
+        OpenEXR.Part({}, planes("", "RGB", COLOUR), "rgb"),
+    ]
+    OpenEXR.File(parts).write(str(tmp_path / "in.exr"))
+    assert np.array_equal(exr_channels(render(tmp_path / "in.exr"))["Z"][3, 2], depths[3, 2])

@@ -1,0 +1,246 @@
+"""Every picture format: its samples, and what it says about them."""
+
+import io
+import itertools
+import struct
+
+import numpy as np
+import pillow_heif
+import pytest
+import tifffile
+from pictures import (
+    MODEL,
+    P3,
+    SRGB,
+    ZERO,
+    chunk,
+    converted,
+    load,
+    render,
+    samples,
+    save,
+    with_chunks,
+)
+from PIL import Image, ImageOps
+
+import relume
+from relume.media import display, formats, images
+from relume.media.picture import Request, to_float
+
+pillow_heif.register_heif_opener()
+SUFFIXES = [format.suffixes[0] for format in formats.FORMATS]
+PICTURE = Image.fromarray(samples())
+STORED = [
+    *itertools.product([".png", ".tif", ".jxl"], [1, 2, 3, 4], ["uint8", "uint16"]),
+    *itertools.product([".tif", ".exr", ".jxl"], [1, 3, 4], ["float16", "float32"]),
+    *itertools.product([".jxr"], [1, 3, 4], ["uint8", "uint16", "float16", "float32"]),
+    *itertools.product([".tga", ".bmp", ".avif", ".heic"], [1, 3, 4], ["uint8"]),
+    *itertools.product([".webp"], [3, 4], ["uint8"]),
+    (".hdr", 3, "float32"),
+]
+
+
+@pytest.mark.parametrize(("suffix", "channels", "dtype"), STORED)
+def test_samples_come_back_exactly_at_zero(tmp_path, suffix, channels, dtype):
+    source = save(tmp_path / f"in{suffix}", samples(channels, dtype))
+    quality = (
+        100 if (suffix, channels) == (".heic", 1) else None
+    )  # nothing shows that it had no loss
+    before, after = load(source), load(render(source, controls=ZERO, quality=quality))
+    assert after.dtype == before.dtype
+    assert np.array_equal(after, before)
+    edited = load(render(source, f"edited{suffix}"))
+    assert edited.shape == before.shape and not np.array_equal(edited, before)
+    if channels in (2, 4):
+        assert np.array_equal(edited[..., -1], before[..., -1])
+
+
+@pytest.mark.parametrize(("suffix", "bits"), [(".avif", 10), (".avif", 12), (".heic", 10)])
+def test_10_and_12_bits_are_kept(tmp_path, suffix, bits):
+    source = save(tmp_path / f"in{suffix}", samples(3, "uint16") >> 16 - bits, bits)
+    assert np.array_equal(load(render(source, controls=ZERO)), load(source))
+
+
+@pytest.mark.parametrize("suffix", [".png", ".tif"])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_16_bit_ramp_keeps_its_steps(tmp_path, suffix, channels):
+    ramp = np.tile(np.linspace(0, 65535, 1024).astype(np.uint16)[:, None], (4, 1, channels))
+    source = save(tmp_path / f"in{suffix}", ramp)
+    assert np.array_equal(load(render(source, controls=ZERO)), ramp)
+    edited = load(render(source, f"edited{suffix}"))
+    assert edited.shape == ramp.shape and len(np.unique(edited)) > 900
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize(("channels", "dtype"), [(1, "uint8"), (1, "uint16"), (2, "uint16")])
+def test_grey_is_tagged_as_what_it_is(tmp_path, suffix, channels, dtype):
+    pixels = np.full((8, 8, channels), np.iinfo(dtype).max, dtype)
+    pixels[..., 0] //= 2
+    picture = images.read(
+        Request(render(save(tmp_path / "in.png", pixels), f"out{suffix}", controls=ZERO))
+    )
+    light = picture.space.transfer.decode(to_float(picture.pixels[..., :3]))
+    assert light == pytest.approx(0.213, abs=0.004)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3, 200), (543, 337)])
+def test_any_size_comes_back(tmp_path, size):
+    source = save(tmp_path / "in.png", samples(4, "uint8", *size))
+    assert load(render(source)).shape == (*size[::-1], 4)
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_every_format_holds_one_pixel_and_is_known_by_content(tmp_path, suffix):
+    written = render(save(tmp_path / "in.png", samples(3, "uint8", 1, 1)), f"one{suffix}")
+    result = relume.render_file(written.rename(tmp_path / "misnamed.mp4"), model=MODEL)
+    assert result.output.name == f"misnamed.relume{suffix}"
+    assert load(result.output).shape[:2] == (1, 1)
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize(("channels", "dtype"), [(1, "uint16"), (2, "uint8"), (4, "uint16")])
+def test_any_picture_goes_into_any_format(tmp_path, suffix, channels, dtype):
+    pixels = samples(channels, dtype)
+    if channels > 1:
+        pixels[..., -1] = np.iinfo(dtype).max
+    output = render(save(tmp_path / "in.png", pixels), f"out{suffix}", controls=ZERO, quality=100)
+    got, want = (
+        to_float(load(output)).astype(float),
+        to_float(pixels)[..., : 3 if channels > 2 else 1],
+    )
+    if suffix in (".avif", ".heic") and dtype == "uint16":
+        got *= 65535 / 4095
+    if suffix in (".exr", ".hdr"):
+        got = 1.055 * got ** (1 / 2.4) - 0.055
+    assert abs(got[..., : want.shape[2]] - want).mean() < (0.015 if suffix == ".gif" else 0.004)
+
+
+@pytest.mark.parametrize("suffix", [".png", ".jpg", ".webp", ".tif", ".avif", ".heic"])
+def test_profile_exif_and_xmp_survive(tmp_path, suffix):
+    exif, xmp = Image.Exif(), b"<x:xmpmeta xmlns:x='adobe:ns:meta/'>a rating</x:xmpmeta>"
+    exif[0x013B], exif[0x8769], exif[0x8825] = (
+        "An artist",
+        {0x9003: "2020:01:02 03:04:05"},
+        {1: "N"},
+    )
+    PICTURE.save(tmp_path / "in.jpg", icc_profile=P3, exif=exif, xmp=xmp)
+    crossed = render(tmp_path / "in.jpg", f"crossed{suffix}")
+    for path in (crossed, render(crossed, f"again{suffix}"), render(crossed, "back.jpg")):
+        with Image.open(path) as output:
+            tags = output.getexif()
+            assert (output.info["icc_profile"], output.info["xmp"]) == (P3, xmp)
+            assert (tags[0x013B], tags.get_ifd(0x8825)[1]) == ("An artist", "N")
+            assert tags.get_ifd(0x8769)[0x9003] == "2020:01:02 03:04:05"
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_a_wide_colour_looks_the_same_in_every_format(tmp_path, suffix):
+    PICTURE.save(tmp_path / "in.png", icc_profile=P3)
+    crossed = render(tmp_path / "in.png", f"crossed{suffix}", controls=ZERO, quality=100)
+    again = images.read(Request(render(crossed, f"again{suffix}", controls=ZERO, quality=100)))
+    if again.space.is_linear:
+        assert np.allclose(again.space.primaries[:2], (0.68, 0.32), atol=0.005)
+        return
+    want = converted(samples(), P3, SRGB) / 255
+    got = to_float(display.Shown(again, display.Viewing()).pixels)
+    assert abs(got - want).mean() < (0.012 if suffix == ".gif" else 0.004)
+    assert abs(want - samples() / 255).mean() > 0.015
+
+
+@pytest.mark.parametrize("code", range(1, 9))
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "WEBP", "HEIF", "AVIF"])
+def test_the_network_sees_the_picture_upright(tmp_path, kind, code):
+    exif = Image.Exif()
+    exif[0x0112] = code
+    PICTURE.save(tmp_path / "in", kind, exif=exif.tobytes(), lossless=True, speed=10)
+    output = relume.render_file(tmp_path / "in", model=MODEL, quality=100).output
+    before, after = (
+        np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(path.read_bytes()))))
+        for path in (tmp_path / "in", output)
+    )
+    assert before.shape[:2] == ((24, 16) if code > 4 else (16, 24))
+    assert abs(after - relume.Renderer(MODEL).render(before).astype(int)).mean() < 1
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_a_turned_picture_is_turned_once_in_every_format(tmp_path, suffix):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    PICTURE.save(tmp_path / "in.png", exif=exif)
+    crossed = render(tmp_path / "in.png", f"crossed{suffix}", controls=ZERO, quality=100)
+    shown = to_float(display.preview(crossed))
+    assert shown.shape == (24, 16, 3)
+    assert np.corrcoef(shown.flat, np.rot90(samples(), -1).flat)[0, 1] > 0.98
+
+
+@pytest.mark.parametrize(
+    "suffix", [".png", ".jpg", ".tif", ".avif", ".heic", ".exr", ".hdr", ".gif", ".bmp", ".tga"]
+)
+def test_the_pixels_shape_is_kept_or_named(tmp_path, caplog, suffix):
+    PICTURE.save(tmp_path / "in.png")
+    source = with_chunks(tmp_path / "in.png", chunk(b"pHYs", struct.pack(">IIB", 1, 2, 0)))
+    aspect = images.read(
+        Request(render(render(source, f"once{suffix}"), f"twice{suffix}"))
+    ).metadata.aspect
+    assert aspect == 2 or (suffix in (".bmp", ".tga") and "the pixels' shape" in caplog.text)
+
+
+def test_a_jpeg_keeps_its_segments_and_its_attached_picture(tmp_path):
+    gain_map = Image.new("RGB", (6, 4), (9, 99, 199))
+    iptc = b"\xff\xed\0\x14Photoshop 3.0\0news"
+    PICTURE.save(tmp_path / "in.jpg", "MPO", save_all=True, append_images=[gain_map], comment=b"hi")
+    data = (tmp_path / "in.jpg").read_bytes()
+    (tmp_path / "in.jpg").write_bytes(data[:20] + iptc + data[20:])
+    output = render(tmp_path / "in.jpg")
+    assert iptc in output.read_bytes()
+    with Image.open(output) as image:
+        assert image.info["comment"] == b"hi"
+        image.seek(1)
+        assert abs(np.asarray(image, int) - np.asarray(gain_map)).max() < 3
+
+
+def test_a_heic_keeps_its_other_pictures(tmp_path):
+    second = Image.new("RGB", (16, 16), (9, 99, 199))
+    PICTURE.save(tmp_path / "in.heic", save_all=True, append_images=[second])
+    before, after = (
+        pillow_heif.open_heif(p) for p in (tmp_path / "in.heic", render(tmp_path / "in.heic"))
+    )
+    assert np.array_equal(after[1 - after.primary_index], before[1])
+
+
+def test_a_tiff_keeps_its_pages_tags_and_extra_channels(tmp_path, caplog):
+    first, second = samples(5, "uint16"), samples(1, "uint8", 9, 7)[..., 0]
+    with tifffile.TiffWriter(tmp_path / "in.tif", byteorder=">") as tiff:
+        scale = (33550, "d", 3, (0.5, 0.25, 0), False)
+        tiff.write(
+            first, photometric="rgb", extrasamples=[2, 0], extratags=[scale], resolution=(300, 300)
+        )
+        tiff.write(second, photometric="miniswhite", tile=(16, 16))
+    with tifffile.TiffFile(render(tmp_path / "in.tif", controls=ZERO)) as tiff:
+        assert np.array_equal(tiff.pages[0].asarray(), first)
+        assert np.array_equal(tiff.pages[1].asarray(), 255 - second)
+        assert tiff.pages[0].tags[33550].value == (0.5, 0.25, 0)
+        assert tiff.pages[0].resolution == (300, 300)
+    assert not caplog.text
+    with pytest.raises(relume.RelumeError, match=r"2 pages.*\.tif"):
+        render(tmp_path / "in.tif", "out.png")
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode"),
+    [*itertools.product(["TIFF", "BMP", "TGA", "GIF"], ["P", "1"]), ("TIFF", "PA"), ("TGA", "LA")],
+)
+def test_palettes_and_bitmaps_are_exact_at_zero(tmp_path, kind, mode):
+    image = PICTURE.convert(mode)
+    image.save(tmp_path / "in", kind)
+    with Image.open(relume.render_file(tmp_path / "in", model=MODEL, controls=ZERO).output) as out:
+        assert np.array_equal(out.convert("RGBA"), image.convert("RGBA"))
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".webp", ".avif", ".heic", ".jxl", ".jxr"])
+def test_quality_trades_size_for_error(tmp_path, suffix):
+    source = save(tmp_path / "in.png", samples(3, "uint8", 64, 48))
+    low, high = (render(source, f"{q}{suffix}", controls=ZERO, quality=q) for q in (30, 95))
+    assert low.stat().st_size < high.stat().st_size
+    errors = [abs(load(path) - load(source).astype(int)).mean() for path in (low, high)]
+    assert errors[1] < min(errors[0], 6)
