@@ -27,7 +27,7 @@ target_link_libraries(_kernels PRIVATE Threads::Threads)
 
 # The one kernel source, compiled for one instruction set. cpu.cpp chooses among them at run time.
 function(add_kernels name)
-  set(options -O3 -ffp-contract=fast -fno-math-errno ${ARGN})
+  set(options -O3 -ffp-contract=fast -fno-math-errno -fno-trapping-math ${ARGN})
   if(MSVC)
     list(TRANSFORM options PREPEND "/clang:")
   endif()

@@ -36,7 +36,8 @@ INLINE F activate(F v) {
   return kFp8 ? r8<true, true>(min(cubic(v), splat(448.f))) : cubic(v);
 }
 
-// 2^y for moderate y: to 1e-4 where the result becomes BF16, and to 1e-7 elsewhere.
+// 2^y for moderate y: to 1e-7 if kPrecise, and else to 1e-4, which will do where it becomes BF16.
+template <bool kPrecise>
 INLINE F exp2(F y) {
 #if defined(__AVX512F__)
   const F f = _mm512_reduce_ps(y, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
@@ -45,7 +46,7 @@ INLINE F exp2(F y) {
   const F f = y - (whole - 0x1.8p23f);
 #endif
   F p;
-  if constexpr (kPack == 2) {
+  if constexpr (!kPrecise) {
     p = ((0.07802452f * f + 0.22606716f) * f + 0.69583356f) * f + 0.99992522f;
   } else {
     p = ((1.8775767e-3f * f + 8.9893397e-3f) * f + 5.5826318e-2f) * f + 0.24015361f;
@@ -61,7 +62,7 @@ INLINE F exp2(F y) {
 // 2^(clamp(alpha * score + beta, low, high) / steps - 15)
 INLINE F clamped_exp(F score, float alpha, float beta, float low, float high, float steps) {
   const F y = score * (alpha / steps) + (beta / steps - 15);
-  return exp2(min(max(y, splat(low / steps - 15)), splat(high / steps - 15)));
+  return exp2<kPack == 1>(min(max(y, splat(low / steps - 15)), splat(high / steps - 15)));
 }
 
 INLINE F window_exp(F score) { return clamped_exp(score, 46, 308, 32, 583, 32); }

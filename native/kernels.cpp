@@ -1,5 +1,6 @@
 // The kernels' entry points. Compiled once per instruction set, which RELUME_ISA names.
 // A tile's result never depends on which thread makes it.
+#include "rows.h"
 #include "steps.h"
 
 namespace relume {
@@ -69,6 +70,7 @@ constexpr Kernels kKernels{kLevelPack<kFp8>, window<kFp8>, bridge<kFp8>, step<kF
 
 #define QUOTED(name) #name
 #define NAME_OF(name) QUOTED(name)
-extern const InstructionSet RELUME_ISA{NAME_OF(RELUME_ISA), kPack, kKernels<false>, kKernels<true>};
+extern const InstructionSet RELUME_ISA{NAME_OF(RELUME_ISA), kPack, kKernels<false>, kKernels<true>,
+                                       kRows};
 
 }  // namespace relume

@@ -99,10 +99,33 @@ struct Kernels {
   void (*linear)(const Linear&, int tile, Unit* scratch);
 };
 
+struct Picture {  // RGB
+  const float* data;
+  int width, height;
+};
+
+// The per-pixel work that touches the caller's frame, for RGB and for RGBA.
+struct FrameRows {
+  void (*to_colour[2])(const void* frame, float* colour, Index width);
+  void (*apply_edit[2])(const void* frame, const float* colour, const float* neural,
+                        const float* mask, float intensity, void* result, Index width);
+};
+
+// Each does one row of pixels. A null mask, history or confidence means that there is none.
+struct Rows {
+  FrameRows by_type[3];  // uint8, uint16 and float
+  void (*blend_history)(const float* colour, const float* head, const float* history,
+                        const float* confidence, float blend_scale, float* neural, int width);
+  void (*reproject)(Picture history, int y, const float* motion, float* result);
+  void (*mismatch)(Picture previous, int y, const float* motion, const float* current,
+                   float* result);
+};
+
 struct InstructionSet {
   const char* name;
   int pack;  // channels per unit of an operand
   Kernels float_kernels, fp8_kernels;
+  Rows rows;
 };
 
 constexpr Index kFixedScratchRows = 256;

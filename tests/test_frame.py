@@ -1,10 +1,11 @@
 """The frame pipeline's steps: worked values, and the native twins against NumPy's."""
 
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import relative_rms, small_model
+from support import relative_rms, scenery, small_model
 
 import relume
 from relume.engines.base import FrameInputs
@@ -150,15 +151,16 @@ def test_worked_blend(pixels):
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.float32])
-@pytest.mark.parametrize("size", [(1, 1), (37, 21)])
-def test_native_pixel_work_matches(dtype, size):
+@pytest.mark.parametrize("size", [(1, 1), (83, 21)])
+@pytest.mark.parametrize("channels", [3, 4])
+def test_native_pixel_work_matches(isa, dtype, size, channels):
     rng, inputs, engine = (
         np.random.default_rng(0),
         random_inputs(*size),
         relume.create_engine(small_model()),
     )
     width, height = size
-    frame = rng.random((height, width, 4))
+    frame = rng.random((height, width, channels))
     frame = (frame * 1.4 - 0.2 if dtype == np.float32 else frame * np.iinfo(dtype).max).astype(
         dtype
     )
@@ -166,13 +168,43 @@ def test_native_pixel_work_matches(dtype, size):
         rng.normal(size=(height, width, 2)) * rng.choice([1, 9, 1e30], (height, width, 1))
     ).astype("f4")
     head = rng.normal(0, 2, (height + 3, width + 5, 4)).astype(np.float32)
-    head[0, 0, 3] = -1e4
+    head[0, :2, 3] = -1e4, 1e4
+    smooth = rng.normal(-1.5, 0.15, (height, width, 2)).astype(np.float32)
+    plain = FrameInputs(inputs.colour)
     for step, arguments, tolerance in [
         ("to_colour", (frame,), 1e-7),
         ("reproject", (inputs.history, motion), 1e-5),
+        ("reproject", (inputs.history, smooth), 1e-5),
         ("blend_history", (inputs, head, 1.2), 1e-6),
+        ("blend_history", (plain, head, 1.2), 1e-6),
+        ("blend_history", (replace(inputs, confidence=None), head, 0.7), 1e-6),
+        ("apply_edit", (frame, plain, inputs.history, 0.4), 1e-6 if dtype == np.float32 else 1),
         ("apply_edit", (frame, inputs, inputs.history, 1.7), 1e-6 if dtype == np.float32 else 1),
     ]:
         got, want = (getattr(twin(engine), step)(*arguments) for twin in (NativePixels, Pixels))
         assert got.dtype == want.dtype
         np.testing.assert_allclose(got, want.astype(float), atol=tolerance, err_msg=step)
+
+
+@pytest.mark.parametrize("motion", [None, "estimate"])
+def test_a_stream_allocates_no_picture_after_its_first_frames(motion):
+    renderer, frame = relume.Renderer(small_model()), scenery(512, 384)
+    for _ in range(3):
+        renderer.render(frame, motion=motion)
+    tracemalloc.start()
+    try:
+        renderer.render(frame, motion=motion)
+        most = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    # The flow's small pictures come to less than one float32 picture of the frame's size.
+    assert most < frame.size * (4 if motion else 0.1)
+
+
+def test_a_result_is_not_reused_while_a_view_of_it_lives():
+    renderer, frame = relume.Renderer(small_model()), scenery(32, 32)
+    corner = renderer.render(frame)[:8]
+    want = corner.copy()
+    for _ in range(3):
+        renderer.render(255 - frame)
+    assert np.array_equal(corner, want)

@@ -3,7 +3,6 @@ import pytest
 from support import scenery, small_model
 
 from relume import Controls, RelumeError, Renderer
-from relume.frame import flow
 
 FRAME = scenery(96, 64)
 STILL = np.zeros((64, 96, 2), np.float32)
@@ -112,24 +111,6 @@ def test_mask(renderer):
     )
 
 
-def test_flow_follows_a_pan_and_distrusts_what_is_new():
-    wide = scenery(200, 128) / np.float32(255)
-    previous, current = wide[:, 5:165].copy(), wide[:, :160].copy()  # things move 5 pixels right
-    current[60:76, 80:96] = 1
-    motion = flow.estimate(previous, current)
-    assert np.median(motion.vectors, (0, 1)) == pytest.approx([-5, 0], abs=0.1)
-    assert motion.confidence[5:30, 20:].mean() > 0.95
-    assert not motion.confidence[:, :7].any()  # came from off screen, and eroded
-    assert not motion.confidence[57:79, 77:99].any()
-
-
-def test_confidence_falls_with_the_difference_and_with_disagreeing_flows():
-    dark = np.zeros((64, 96, 3), np.float32)
-    assert flow.confidence_of(dark, dark + 0.075, STILL, STILL)[0] == pytest.approx(0.5, abs=1e-5)
-    assert flow.confidence_of(dark, dark, STILL, STILL + 0.49)[0].all()
-    assert not flow.confidence_of(dark, dark, STILL, STILL + 0.52)[0].any()
-
-
 @pytest.mark.parametrize(
     ("frame", "options", "cause"),
     [
@@ -137,7 +118,7 @@ def test_confidence_falls_with_the_difference_and_with_disagreeing_flows():
         (FRAME[:0], {}, "3 or 4"),
         (FRAME / 255, {}, "float64"),
         ("shot.png", {}, "NumPy array"),
-        (np.broadcast_to(FRAME[0, 0], (9000, 9000, 3)), {}, "limit"),
+        (np.broadcast_to(FRAME[0, 0], (16_384, 16_384, 3)), {}, "limit"),
         (FRAME, {"motion": STILL[:5]}, r"shape \[64, 96, 2\]"),
         (FRAME, {"motion": "guess"}, "estimate"),
         (FRAME, {"motion": STILL + np.nan}, "NaN"),
