@@ -8,7 +8,7 @@ import sys
 
 from cyclopts import App, CycloptsError, Parameter
 
-from relume.cli import bench, convert, eval, inspect, pairs, render, train
+from relume.cli import bench, convert, eval, inspect, pairs, render, studio, train
 from relume.cli.console import say, show_warnings
 from relume.errors import RelumeError
 
@@ -21,6 +21,7 @@ app = App(
     suppress_keyboard_interrupt=False,
 )
 app.command(render.render, sort_key=0)
+app.command(studio.studio, sort_key=0)
 app.command(inspect.inspect, sort_key=1)
 app.command(convert.convert, sort_key=2)
 app.command(bench.bench, sort_key=3)

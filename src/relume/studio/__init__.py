@@ -1,0 +1,1 @@
+"""`relume studio`: a local web page for judging and exporting the edit."""

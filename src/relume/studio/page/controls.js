@@ -1,0 +1,101 @@
+// The sliders and switches for the controls that the chosen model honours.
+
+import { $, element, onSegment, setRange, showSegment } from "./dom.js";
+import { capital, clamp } from "./format.js";
+import { amend, state, update, watch } from "./state.js";
+
+// `trained` marks those that a model honours only if it was trained for them. A slider stops
+// at `most`, though a higher number may be typed.
+export const CONTROLS = {
+  intensity: { in: "mix", widget: slider, help: "The strength of the whole edit" },
+  detail: { in: "mix", widget: slider, help: "The fine part of the edit" },
+  colour: { in: "mix", widget: slider, help: "The broad part of the edit" },
+  tone: { in: "network", widget: slider, trained: true, most: 1, help: "Broad light and shade" },
+  structure: { in: "network", widget: slider, trained: true, most: 1, help: "Fine relief" },
+  skin: { in: "network", widget: slider, trained: true, most: 1, help: "Structure on characters. It follows Structure until it is moved" },
+  auto_mask: { in: "network", widget: tick, trained: true, label: "Auto mask", help: "The network finds the characters" },
+  style: { in: "network", widget: segments, words: ["Standard", "Natural", "Cinematic"], help: "The last two add a colour grade" },
+  mask_blend: { in: "more", widget: menu, trained: "auto_mask", label: "Mask blend", words: ["replace", "mean", "min", "max"], help: "How a painted mask meets the automatic one" },
+  scale: { in: "more", widget: slider, step: 0.05, settles: true, help: "The size at which the network works. Lower is faster" },
+  passes: { in: "more", widget: slider, step: 1, settles: true, help: "Run again on the result" },
+  working_size: { in: "more", widget: whole, label: "Working size", help: "The longer side at which the network works, in pixels" },
+  seed: { in: "more", widget: whole, help: "Seeds the network's noise" },
+  wrap: { in: "more", widget: tick, label: "Tiles", help: "The picture is a repeating texture, whose edges must still join" },
+};
+
+const set = (name, value) => amend("controls", { [name]: value });
+const usual = (name) => state.studio.presets.default[name];
+
+function numberBox(name, step, properties) {
+  const [min, max] = state.studio.ranges[name];
+  const box = element("input", { type: "number", min, max, step, ...properties });
+  box.onchange = () => {
+    const value = clamp(step === 1 ? Math.round(box.valueAsNumber) : box.valueAsNumber, min, max);
+    set(name, Number.isNaN(value) ? usual(name) : value);
+  };
+  return box;
+}
+
+// Each widget gives its elements, and a function that shows the controls in them.
+
+function slider(name, { step = 0.01, label, settles, most }) {
+  const [min, max] = state.studio.ranges[name];
+  const range = element("input", { type: "range", id: name, min, max: most ?? max, step });
+  const box = numberBox(name, step, { ariaLabel: `${label} as a number` });
+  const showValue = (value) => {
+    setRange(range, value);
+    box.value = step === 1 ? value : value.toFixed(2);
+  };
+  // One that can make a pass far longer is not tried at each value on the way.
+  range.oninput = () => showValue(range.valueAsNumber);
+  range.addEventListener(settles ? "change" : "input", () => set(name, range.valueAsNumber));
+  range.ondblclick = () => set(name, usual(name));
+  return [[range, box], (controls) => showValue(controls[name] ?? controls.structure)];
+}
+
+function whole(name) {
+  const box = numberBox(name, 1, { id: name, className: "wide", placeholder: "As the picture" });
+  return [[box], (controls) => (box.value = controls[name] ?? "")];
+}
+
+function tick(name) {
+  const box = element("input", { type: "checkbox", id: name, onchange: () => set(name, box.checked) });
+  return [[box], (controls) => (box.checked = controls[name] ?? controls.skin !== null)];
+}
+
+function segments(name, { words, label }) {
+  const buttons = words.map((word, value) => element("button", { value }, word));
+  const group = element("div", { id: name, className: "segments wide", role: "group", ariaLabel: label }, ...buttons);
+  onSegment(group, (value) => set(name, Number(value)));
+  return [[group], (controls) => showSegment(group, controls[name])];
+}
+
+function menu(name, { words }) {
+  const options = words.map((word) => new Option(capital(word), word));
+  const select = element("select", { id: name, className: "wide", onchange: () => set(name, select.value) }, ...options);
+  return [[select], (controls) => (select.value = controls[name])];
+}
+
+function addRow(name, control) {
+  const { label = capital(name), trained, help } = control;
+  const [parts, show] = control.widget(name, { ...control, label });
+  const row = element("div", { className: "row", title: help }, element("label", { htmlFor: name }, label), ...parts);
+  $(control.in).append(row);
+  watch(["controls", "model"], () => {
+    const honoured = new Map(state.studio.models).get(state.model).controls;
+    row.hidden = Boolean(trained) && !honoured.includes(trained === true ? name : trained);
+    row.classList.toggle("changed", state.controls[name] !== usual(name));
+    show(state.controls);
+  });
+}
+
+export function startControls() {
+  const { models } = state.studio;
+  const isUnique = (name) => models.filter(([, model]) => model.name === name).length === 1;
+  $("model").append(...models.map(([source, { name }]) => new Option(isUnique(name) ? name : source, source)));
+  $("model").value = state.model;
+  $("model").onchange = () => update({ model: $("model").value });
+  $("more").open = state.more;
+  $("more").ontoggle = () => update({ more: $("more").open });
+  for (const [name, control] of Object.entries(CONTROLS)) addRow(name, control);
+}
