@@ -1,18 +1,22 @@
-"""The picture that the network works on: the frame, scaled and perhaps padded with itself.
+"""The picture that the network works on: the frame, scaled and perhaps padded with itself."""
 
-`filters` is imported where it is used: OpenCV is slow to import, and a plain render needs none.
-"""
-
+import importlib
 from dataclasses import dataclass
+from types import ModuleType
 
 import numpy as np
 
-from relume.arrays import Array
 from relume.frame import wrap
 from relume.frame.controls import Controls
+from relume.frame.either import Picture, beside, is_tensor
 from relume.frame.guides import size_of
 from relume.limits import check_size
 from relume.network.geometry import Size
+
+
+def filters_for(picture: Picture) -> ModuleType:
+    """Imported only now: OpenCV is slow to import, and a plain render needs no filter."""
+    return importlib.import_module(f"relume.frame.{'tensor_' * is_tensor(picture)}filters")
 
 
 @dataclass(frozen=True)
@@ -41,45 +45,40 @@ class Canvas:
     def is_source(self) -> bool:
         return self.scaled == self.source and not self.repeats
 
-    def scale(self, colour: Array) -> Array:
+    def scale(self, colour: Picture) -> Picture:
         if self.scaled == self.source:
             return colour
-        from relume.frame import filters
-
+        filters = filters_for(colour)
         if self.shrinks:
             return filters.area_mean(colour, self.scaled).clip(0, 1)
         return filters.lanczos(colour, self.scaled, repeats=self.repeats).clip(0, 1)
 
-    def pad(self, scaled: Array) -> Array:
+    def pad(self, scaled: Picture) -> Picture:
         return wrap.padded(scaled) if self.repeats else scaled
 
-    def shares(self, shares: Array | None) -> Array | None:
+    def shares(self, shares: Picture | None) -> Picture | None:
         """A mask or a confidence, of either size, on the canvas."""
         if shares is None:
             return None
         if size_of(shares) != self.scaled:
-            from relume.frame import filters
-
+            filters = filters_for(shares)
             shares = (filters.area_mean if self.shrinks else filters.nearest)(shares, self.scaled)
         return self.pad(shares)
 
-    def scale_motion(self, vectors: Array) -> Array:
+    def scale_motion(self, vectors: Picture) -> Picture:
         """Motion of either size, in pixels of the scaled picture."""
         if size_of(vectors) == self.scaled:
             return vectors
-        from relume.frame import filters
+        factors = beside(vectors, np.divide(self.scaled, self.source).astype(np.float32))
+        return filters_for(vectors).bilinear(vectors.clip(-1e20, 1e20), self.scaled) * factors
 
-        factors = np.divide(self.scaled, self.source).astype(np.float32)
-        return filters.bilinear(np.clip(vectors, -1e20, 1e20), self.scaled) * factors
-
-    def edit_at_source(self, edit: Array) -> Array:
+    def edit_at_source(self, edit: Picture) -> Picture:
         """Only the edit is resampled, so the frame keeps all its own detail."""
         if self.repeats:
             edit = wrap.folded(edit)
         if self.scaled == self.source:
             return edit
-        from relume.frame import filters
-
+        filters = filters_for(edit)
         if self.shrinks:
             return filters.bilinear(edit, self.source, repeats=self.repeats)
         if not any(np.mod(self.scaled, self.source)):

@@ -11,8 +11,8 @@ from relume.frame import wrap
 from relume.frame.guides import size_of
 from relume.network.geometry import Size
 
-_SIGMA = 4  # pixels: where the broad part of an edit ends and the fine part begins
-_REACH = 3 * _SIGMA
+SIGMA = 4  # pixels: where the broad part of an edit ends and the fine part begins
+REACH = 3 * SIGMA
 
 
 def _by_pillow(picture: Array, size: Size, kernel: Image.Resampling, repeats: bool) -> Array:
@@ -47,8 +47,8 @@ def lanczos(picture: Array, size: Size, *, repeats: bool) -> Array:
 
 def reweighted(edit: Array, *, detail: float, colour: float, repeats: bool) -> Array:
     """`colour` times the edit's Gaussian blur, plus `detail` times the rest."""
-    source = wrap.padded(edit, _REACH) if repeats else edit
-    broad = cv2.GaussianBlur(source, (2 * _REACH + 1,) * 2, _SIGMA, borderType=cv2.BORDER_REPLICATE)
+    source = wrap.padded(edit, REACH) if repeats else edit
+    broad = cv2.GaussianBlur(source, (2 * REACH + 1,) * 2, SIGMA, borderType=cv2.BORDER_REPLICATE)
     if repeats:
-        broad = broad[_REACH:-_REACH, _REACH:-_REACH]
+        broad = broad[REACH:-REACH, REACH:-REACH]
     return cv2.addWeighted(edit, detail, broad, colour - detail, 0, dst=edit)

@@ -1,17 +1,18 @@
 """The pictures that guide a render (motion, mask and UI), fitted to the part that is rendered."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from relume.arrays import Array
 from relume.errors import RelumeError
 from relume.frame import checks
 from relume.frame.controls import Controls, Rect
+from relume.frame.either import Picture, beside, copied, library, taken
 from relume.network.geometry import Size
 
 
-def size_of(picture: Array) -> Size:
+def size_of(picture: Picture) -> Size:
     return Size(picture.shape[1], picture.shape[0])
 
 
@@ -31,8 +32,8 @@ def rendered_part(frame: Size, controls: Controls) -> Rect:
 
 
 def _fit(
-    name: str, picture: Array, own: Rect | None, frame: Size, part: Rect
-) -> tuple[Array, tuple[float, float]]:
+    name: str, picture: Picture, own: Rect | None, frame: Size, part: Rect
+) -> tuple[Picture, tuple[float, float]]:
     """The nearest texel for each pixel of `part`, and how many pixels a texel spans."""
     size = size_of(picture)
     if own is None:
@@ -54,7 +55,7 @@ def _fit(
         pixels = first[axis] + np.arange(part[2 + axis])
         texels = source[axis] + source[2 + axis] * (2 * pixels + 1) // (2 * covered[axis])
         if not np.array_equal(texels, np.arange(size[axis])):
-            picture = picture.take(texels, axis=1 - axis, mode="clip")
+            picture = taken(picture, texels.clip(max=size[axis] - 1), 1 - axis)
     return picture, (covered[0] / source[2], covered[1] / source[3])
 
 
@@ -62,24 +63,31 @@ def _fit(
 class Guides:
     """Each is float32, and of the rendered part's size."""
 
-    motion: Array | str | None  # [H, W, 2] pixels, or "estimate"
-    mask: Array | None  # [H, W, 3]
-    ui: Array | None  # [H, W] opacity
+    motion: Picture | str | None  # [H, W, 2] pixels, or "estimate"
+    mask: Picture | None  # [H, W, 3]
+    ui: Picture | None  # [H, W] opacity
 
-    def edit_shares(self) -> Array | None:
+    def edit_shares(self) -> Picture | None:
         """The mask with its red, the share of the edit that each pixel gets, faded under the UI."""
         if self.ui is None:
             return self.mask
-        shares = np.ones((*self.ui.shape, 3), np.float32) if self.mask is None else self.mask.copy()
+        xp = library(self.ui)
+        shares = (
+            xp.stack([xp.ones_like(self.ui)] * 3, -1) if self.mask is None else copied(self.mask)
+        )
         shares[..., 0] *= 1 - self.ui
         return shares
+
+    def moved(self, move: Callable[[Picture], Picture]) -> "Guides":
+        pictures = self.motion, self.mask, self.ui
+        return Guides(*(p if p is None or isinstance(p, str) else move(p) for p in pictures))
 
 
 def fitted_guides(
     frame: Size, part: Rect, controls: Controls, motion: object, mask: object, ui: object
 ) -> Guides:
     """Check a caller's arrays, and fit them to the rendered part."""
-    vectors: Array | str | None = None
+    vectors: Picture | str | None = None
     if isinstance(motion, str) and motion == "estimate":
         vectors = motion
     elif motion is not None:
@@ -88,7 +96,9 @@ def fitted_guides(
         )
         factors = np.multiply(texel, controls.motion_scale).astype(np.float32)
         # Bounded, so that no product overflows. Such a step is far off screen either way.
-        vectors = steps if (factors == 1).all() else np.clip(steps, -1e20, 1e20) * factors
+        vectors = (
+            steps if (factors == 1).all() else steps.clip(-1e20, 1e20) * beside(steps, factors)
+        )
     shares = opacity = None
     if mask is not None:
         shares, _ = _fit("mask", checks.checked_mask(mask), controls.mask_rect, frame, part)

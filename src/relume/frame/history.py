@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from relume.arrays import Array
 from relume.frame.canvas import Canvas
+from relume.frame.either import Picture
 from relume.frame.reference import Pixels
 from relume.frame.steering import Steering
 
@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Past:
-    watched: Array  # the last input, scaled if that made it smaller, since flow is costly
-    neurals: list[Array]  # each pass's last picture on the canvas, before grade and intensity
+    watched: Picture  # the last input, scaled if that made it smaller, since flow is costly
+    neurals: list[Picture]  # each pass's last picture on the canvas, before grade and intensity
     canvas: Canvas
     steering: Steering
     frames: int  # since the last reset
@@ -24,7 +24,7 @@ class Past:
         same_work = (self.canvas, len(self.neurals)) == (canvas, passes)
         return same_work and not steering.differs_from(self.steering)
 
-    def motion_to(self, pixels: Pixels, watched: Array, motion: Array | str) -> "Motion | None":
+    def motion_to(self, pixels: Pixels, watched: Picture, motion: Picture | str) -> "Motion | None":
         """The motion on the canvas, or None at a cut."""
         from relume.frame import flow  # OpenCV is slow to import, and stills do without it
 
@@ -33,7 +33,7 @@ class Past:
             moved = pixels.estimate_motion(self.watched, watched)
         else:
             vectors = canvas.scale_motion(motion) if canvas.shrinks else motion
-            moved = flow.supplied(self.watched, watched, vectors)
+            moved = pixels.supplied_motion(self.watched, watched, vectors)
         if moved is None or canvas.is_source:
             return moved
         vectors = canvas.pad(canvas.scale_motion(moved.vectors))

@@ -1,31 +1,38 @@
 """Gaussian noise from a hash of the field position and the frame counter."""
 
-import numpy as np
+import math
 
-from relume.arrays import Array
+from relume.frame.either import Picture, converted, is_tensor, library
 
-
-def _permute(v: Array) -> Array:
-    return (v ^ (v >> (4 + (v >> 28)))) * 0x108EF2D9
+_WORD = 0xFFFFFFFF  # PyTorch has no arithmetic on uint32, so there the low half of int64 stands in
 
 
-def integers(x: Array, y: Array, counter: int) -> list[Array]:
+def _permute(v: Picture) -> Picture:
+    v = v & _WORD
+    return (v ^ (v >> (4 + (v >> 28)))) * 0x108EF2D9 & _WORD
+
+
+def frame_key(counter: int) -> int:
+    return (counter * 0x9E3779B9 ^ 0x243F6A88) & _WORD
+
+
+def integers(x: Picture, y: Picture, counter: int) -> list[Picture]:
     """Four integers in 1..2**24 for each position: four steps of one PCG generator."""
-    seed = (counter * 0x9E3779B9 ^ 0x243F6A88) & 0xFFFFFFFF
-    state = _permute(x.astype(np.uint32) * 0x8DA6B343 ^ y.astype(np.uint32) * 0xD8163841 ^ seed)
+    x, y = (converted(axis, "int64" if is_tensor(axis) else "uint32") for axis in (x, y))
+    state = _permute(x * 0x8DA6B343 ^ y * 0xD8163841 ^ frame_key(counter))
     state ^= state >> 22
     draws = []
     for _ in range(4):
-        state = state * 0x2C9277B5 + 0xAC564B05
+        state = (state * 0x2C9277B5 + 0xAC564B05) & _WORD
         z = _permute(state)
         draws.append(((z >> 8) ^ (z >> 30)) + 1)
     return draws
 
 
-def gaussians(x: Array, y: Array, counter: int) -> Array:
+def gaussians(x: Picture, y: Picture, counter: int) -> Picture:
     """Three float16 values for each position, by the Box-Muller transform."""
-    u1, u2, u3, u4 = (draw.astype(np.float32) * 2**-24 for draw in integers(x, y, counter))
-    first, second = np.sqrt(-2 * np.log(u1)), np.sqrt(-2 * np.log(u3))
-    turn = 2 * np.pi
-    values = first * np.cos(turn * u2), first * np.sin(turn * u2), second * np.cos(turn * u4)
-    return np.stack(values, -1).astype(np.float16)
+    xp, turn = library(x), 2 * math.pi
+    u1, u2, u3, u4 = (converted(draw, "float32") * 2**-24 for draw in integers(x, y, counter))
+    first, second = xp.sqrt(-2 * xp.log(u1)), xp.sqrt(-2 * xp.log(u3))
+    values = first * xp.cos(turn * u2), first * xp.sin(turn * u2), second * xp.cos(turn * u4)
+    return converted(xp.stack(values, -1), "float16")

@@ -2,26 +2,29 @@
 
 import logging
 from dataclasses import replace
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, cast
 
-import numpy as np
-
-from relume.arrays import Array
 from relume.engines import EXACT_PRECISIONS, ModelSource, as_model, create_engine
 from relume.engines.base import Engine, FrameInputs
 from relume.engines.native.engine import NativeEngine
 from relume.errors import RelumeError
 from relume.frame import checks, exact
-from relume.frame.canvas import Canvas
-from relume.frame.controls import Controls, weighs_bands
+from relume.frame.canvas import Canvas, filters_for
+from relume.frame.controls import Controls, Rect, weighs_bands
+from relume.frame.either import Picture, contiguous, converted, copied, is_tensor, library
 from relume.frame.grade import graded
 from relume.frame.guides import Guides, fitted_guides, rendered_part, size_of
 from relume.frame.history import Past
+from relume.frame.host import Host
 from relume.frame.native import NativePixels
 from relume.frame.reference import Pixels
 from relume.frame.steering import idle_controls, steer
 from relume.limits import SEEDS
 from relume.network.geometry import Size
+
+if TYPE_CHECKING:
+    from relume.engines.torch.device import Device
+    from relume.engines.torch.engine import DeviceEngine
 
 _log = logging.getLogger("relume")
 
@@ -29,22 +32,29 @@ _log = logging.getLogger("relume")
 def _pixels_for(engine: Engine) -> Pixels:
     if engine.precision in EXACT_PRECISIONS:
         return exact.ExactPixels(engine)
-    return NativePixels(engine) if isinstance(engine, NativeEngine) else Pixels(engine)
+    if isinstance(engine, NativeEngine):
+        return NativePixels(engine)
+    from relume.frame.tensors import TensorPixels
+
+    return TensorPixels(engine)
+
+
+def _home_of(engine: Engine) -> "Host | Device":
+    return Host() if engine.backend == "native" else cast("DeviceEngine", engine).home
 
 
 def _edited(
-    colour: Array, edit: Array, canvas: Canvas, controls: Controls, shares: Array | None
-) -> Array:
+    colour: Picture, edit: Picture, canvas: Canvas, controls: Controls, shares: Picture | None
+) -> Picture:
     """The frame's colour with the edit that was made on the canvas, which this uses up."""
     edit = canvas.edit_at_source(edit)
     if weighs_bands(controls):
-        from relume.frame.filters import reweighted
-
         strengths = {"detail": controls.detail, "colour": controls.colour}
-        edit = reweighted(edit, **strengths, repeats=canvas.repeats)
+        edit = filters_for(edit).reweighted(edit, **strengths, repeats=canvas.repeats)
     if shares is not None:
         edit *= shares[..., :1] > 0  # resizing and blurring spread it to pixels that were kept out
-    return np.clip(np.add(edit, colour, out=edit), 0, 1, out=edit)
+    edit += colour
+    return library(edit).clip(edit, 0, 1, out=edit)
 
 
 class Renderer:
@@ -75,22 +85,22 @@ class Renderer:
             )
         self.model_name, self._blend_scale, self._seed = model.name, model.blend_scale, seed
         self._trained, self._exact = model.controls, engine.precision in EXACT_PRECISIONS
-        self._pixels = _pixels_for(engine)
+        self._pixels, self.home = _pixels_for(engine), _home_of(engine)
         self._warned: set[str] = set()
         self._past: Past | None = None
 
     def render(
         self,
-        frame: Array,
+        frame: Picture,
         *,
         controls: Controls | None = None,
-        motion: Array | Literal["estimate"] | None = None,
-        mask: Array | None = None,
-        ui: Array | None = None,
-        backbuffer: Array | None = None,
+        motion: Picture | Literal["estimate"] | None = None,
+        mask: Picture | None = None,
+        ui: Picture | None = None,
+        backbuffer: Picture | None = None,
         reset: bool = False,
-    ) -> Array:
-        """Return a new array with the shape and type of `frame`.
+    ) -> Picture:
+        """Return a new array with the shape and type of `frame`; for a tensor, on its device.
 
         frame: [H, W, 3 or 4] display-referred RGB(A); uint8, uint16, or float32 in 0..1.
         motion: [H, W, 2] pixels, previous minus current, with y down; or "estimate" for optical
@@ -102,50 +112,99 @@ class Renderer:
         reset: start afresh, as also happens at a cut, and when the size changes or a control does
             that the network sees.
 
-        Motion, mask and UI may have any size with the frame's proportions.
+        Motion, mask and UI may have any size with the frame's proportions. Each picture may be a
+        NumPy array or a PyTorch tensor.
         """
-        frame = checks.checked_frame(frame)
         controls = Controls() if controls is None else controls
         if not isinstance(controls, Controls):
             raise RelumeError(f"controls is {controls!r}. Give a relume.Controls.")
         controls = replace(controls, reset=True) if reset else controls
-        size = size_of(frame)
-        left, top, width, height = part = rendered_part(size, controls)
-        canvas = Canvas.fit(Size(width, height), controls)
+        if not controls.ui_correction:  # the original still copies a backbuffer when it is disabled
+            ui, backbuffer = None, None if controls.enabled else backbuffer
+        home, size = self.home, size_of(frame := checks.checked_frame(frame))
+        part = rendered_part(size, controls)
+        canvas = Canvas.fit(Size(*part[2:]), controls)
+        subject = f"a {size} frame with {self.model_name}"
         try:
-            guides = fitted_guides(size, part, controls, motion, mask, ui)
-            base = frame if backbuffer is None else checks.checked_backbuffer(backbuffer, frame)
-            scene = base if guides.ui is None else frame
-            if not controls.enabled:
-                return self._skip(base)
-            if canvas.source == size:
-                return self._render(scene, base, canvas, controls, guides)
-            inside, result = np.s_[top : top + height, left : left + width], base.copy()
-            cut = np.ascontiguousarray(scene[inside])
-            under = cut if base is scene else np.ascontiguousarray(base[inside])
-            result[inside] = self._render(cut, under, canvas, controls, guides)
-            return result
+            with home.working(subject):
+                guides = fitted_guides(size, part, controls, motion, mask, ui).moved(home.upload)
+                base = scene = home.upload(frame)
+                if backbuffer is not None:
+                    backbuffer = home.upload(checks.checked_frame(backbuffer, "backbuffer"))
+                    base = checks.fitted_backbuffer(backbuffer, scene)
+                scene = base if guides.ui is None else scene
+                result = self._render_part(scene, base, part, canvas, controls, guides)
+            if not is_tensor(frame):
+                return home.download(result)()
+            if frame.device.type not in ("cpu", self.engine.device.partition(":")[0]):
+                self._warn(
+                    f"Frames on {frame.device} are copied to {self.engine.device} and back. "
+                    f'To keep them there, give the Renderer device="{frame.device}".'
+                )
+            return home.hand_over(result, frame.device)
         except MemoryError as error:
             raise RelumeError(
-                f"There is not enough memory for a {size} frame with {self.model_name}. "
-                "Lower --scale, or close other programs."
+                f"There is not enough memory for {subject}. Lower --scale, or close other programs."
             ) from error
+
+    @property
+    def frames_since_reset(self) -> int:
+        return self._past.frames if self._past else 0
+
+    def export_past(self) -> Past | None:
+        """The history and the counter, with float32 NumPy arrays on every engine."""
+        if (past := self._past) is None:
+            return None
+        with self.home.working("the history"):
+            watched = past.watched  # which may have been kept in fewer bits
+            if checks.white_of(watched) != 1:
+                watched = self._pixels.to_colour(watched)
+            watched, *neurals = (self.home.download(p)() for p in (watched, *past.neurals))
+        return replace(past, watched=watched, neurals=neurals)
+
+    def import_past(self, past: Past | None) -> None:
+        """Go on from what `export_past` gave, as the renderer that gave it would."""
+        if past is not None:
+            with self.home.working("the history"):
+                watched, *neurals = map(self.home.upload, (past.watched, *past.neurals))
+                past = replace(past, watched=self._pixels.watch(watched), neurals=neurals)
+        self._past = past
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             _log.warning("%s", message)
 
-    def _skip(self, base: Array) -> Array:
+    def _render_part(
+        self,
+        scene: Picture,
+        base: Picture,
+        part: Rect,
+        canvas: Canvas,
+        controls: Controls,
+        guides: Guides,
+    ) -> Picture:
+        if not controls.enabled:
+            return self._skip(base)
+        if canvas.source == size_of(base):
+            return self._render(scene, base, canvas, controls, guides)
+        (left, top, width, height), result = part, copied(base)
+        inside = slice(top, top + height), slice(left, left + width)
+        cut = contiguous(scene[inside])
+        under = cut if base is scene else contiguous(base[inside])
+        result[inside] = self._render(cut, under, canvas, controls, guides)
+        return result
+
+    def _skip(self, base: Picture) -> Picture:
         self._warn("enabled is off, so frames come back without an edit.")
         self._past = None
         if self._exact:
-            return exact.written(base / np.float32(checks.white_of(base)), base)
-        return base.copy()
+            return exact.written(converted(base, "float32") / checks.white_of(base), base)
+        return copied(base)
 
     def _render(
-        self, scene: Array, base: Array, canvas: Canvas, controls: Controls, guides: Guides
-    ) -> Array:
+        self, scene: Picture, base: Picture, canvas: Canvas, controls: Controls, guides: Guides
+    ) -> Picture:
         """`base` with the edit that the network makes to `scene`."""
         for message in idle_controls(controls, guides, self.model_name, self._trained):
             self._warn(message)
@@ -177,15 +236,15 @@ class Renderer:
         return picture
 
     def _prepare(
-        self, colour: Array, canvas: Canvas, controls: Controls, guides: Guides
+        self, colour: Picture, canvas: Canvas, controls: Controls, guides: Guides
     ) -> tuple[list[FrameInputs], Past]:
         """Each pass's inputs, with the first one's colour, and a past that awaits its pictures."""
         steering = steer(controls, self._trained, masked=guides.mask is not None)
         past, scaled = self._past, canvas.scale(colour)
-        watched = scaled if canvas.shrinks else colour
+        watched = self._pixels.watch(scaled if canvas.shrinks else colour)
         if controls.reset or not (past and past.goes_on_with(canvas, steering, controls.passes)):
             past = None
-        histories: list[Array | None] = [None] * controls.passes
+        histories: list[Picture | None] = [None] * controls.passes
         confidence = None
         if past and guides.motion is not None:
             if moved := past.motion_to(self._pixels, watched, guides.motion):

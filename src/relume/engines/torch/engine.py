@@ -1,16 +1,18 @@
 """The reference network as an engine, on any device that PyTorch has."""
 
-import contextlib
-from collections.abc import Iterator
+import abc
 
 import torch
+from torch import Tensor
 
 from relume.arrays import Array
 from relume.engines.base import Engine
+from relume.engines.torch.device import Device, check_device, using_threads
 from relume.engines.torch.network import Network
-from relume.errors import RelumeError
 from relume.network.plan import Plan
 from relume.weights.model import Model, Precision
+
+__all__ = ["DeviceEngine", "TorchEngine", "check_device", "cpu_has_bf16", "using_threads"]
 
 
 def cpu_has_bf16() -> bool:
@@ -19,41 +21,29 @@ def cpu_has_bf16() -> bool:
     return bool(has.get("avx512_bf16") or has.get("bf16"))
 
 
-@contextlib.contextmanager
-def using_threads(threads: int) -> Iterator[None]:
-    """PyTorch's thread count is global, so it is put back afterwards."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
-def check_device(device: str) -> None:
-    try:
-        torch.zeros(1, device=device).cpu()
-    except (
-        RuntimeError,
-        AssertionError,
-        ImportError,
-    ) as error:  # each device fails its own way
-        cause = str(error).splitlines()[0]
-        raise RelumeError(
-            f"PyTorch cannot use the device {device!r} ({cause}). Choose 'cpu', or install a "
-            "build of PyTorch for that device."
-        ) from error
-
-
-class TorchEngine(Engine):
-    backend = "torch"
+class DeviceEngine(Engine):
+    """An engine that works on tensors, so that frames can stay on its device."""
 
     def __init__(self, model: Model, precision: Precision, threads: int, device: str) -> None:
         super().__init__(model, precision, threads)
-        check_device(device)
-        self.device = device
-        self.network = Network.from_model(model, precision).to(device)
+        self.device, self.home = str(device), Device(device, threads)
 
     def _run(self, plan: Plan, lanes: Array) -> Array:
-        with using_threads(self.threads), torch.inference_mode():
-            return self.network(torch.tensor(lanes, device=self.device)[None])[0].cpu().numpy()
+        with self.home.working(f"a {plan.field} field"):
+            return self.home.download(self.run_tensor(self.home.upload(lanes)).float())()
+
+    @abc.abstractmethod
+    def run_tensor(self, lanes: Tensor) -> Tensor:
+        """As `run`, within `home.working`. The next run may overwrite the head."""
+
+
+class TorchEngine(DeviceEngine):
+    backend = "torch"
+
+    def __init__(self, model: Model, precision: Precision, threads: int, device: str) -> None:
+        super().__init__(model, precision, threads, device)
+        with self.home.working(f"the weights of {model.name}"), torch.device("cpu"):
+            self.network = Network.from_model(model, precision).to(self.home.place)
+
+    def run_tensor(self, lanes: Tensor) -> Tensor:
+        return self.network(lanes[None])[0]
