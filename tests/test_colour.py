@@ -290,3 +290,13 @@ def test_a_windows_hdr_screenshot(tmp_path, caplog):
 def test_hdr_options_on_an_ordinary_picture_are_named(tmp_path, caplog):
     render(save(tmp_path / "in.png", samples()), exposure=1, layer="Combined")
     assert "is not HDR" in caplog.text and "is no EXR" in caplog.text
+
+
+@pytest.mark.parametrize("primaries", [colour.ACES_AP1, colour.ACES_AP0], ids=["ap1", "ap0"])
+@pytest.mark.parametrize("target", ["out.tif", "out.jxl", "out.jxr", "out.hdr"])
+def test_primaries_cross_to_other_float_formats(tmp_path, primaries, target):
+    light = (0.2 + samples(3, "float32") / 4) @ colour.conversion(colour.BT709, primaries)
+    source = save_exr(tmp_path / "in.exr", planes("", "RGB", light), chromaticities=primaries)
+    paths = source, render(source, target, controls=ZERO)
+    before, after = (display.preview(path, display.Viewing(exposure=0)) for path in paths)
+    assert abs(after - before).max() < 0.005

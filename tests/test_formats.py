@@ -212,14 +212,20 @@ def test_a_tiff_keeps_its_pages_tags_and_extra_channels(tmp_path, caplog):
     first, second = samples(5, "uint16"), samples(1, "uint8", 9, 7)[..., 0]
     with tifffile.TiffWriter(tmp_path / "in.tif", byteorder=">") as tiff:
         scale = (33550, "d", 3, (0.5, 0.25, 0), False)
+        white = (318, "2I", 2, (3127, 10000, 329, 1000), False)
         tiff.write(
-            first, photometric="rgb", extrasamples=[2, 0], extratags=[scale], resolution=(300, 300)
+            first,
+            photometric="rgb",
+            extrasamples=[2, 0],
+            extratags=[scale, white],
+            resolution=(300, 300),
         )
         tiff.write(second, photometric="miniswhite", tile=(16, 16))
     with tifffile.TiffFile(render(tmp_path / "in.tif", controls=ZERO)) as tiff:
         assert np.array_equal(tiff.pages[0].asarray(), first)
         assert np.array_equal(tiff.pages[1].asarray(), 255 - second)
         assert tiff.pages[0].tags[33550].value == (0.5, 0.25, 0)
+        assert tiff.pages[0].tags[318].value == white[3]
         assert tiff.pages[0].resolution == (300, 300)
     assert not caplog.text
     with pytest.raises(relume.RelumeError, match=r"2 pages.*\.tif"):
@@ -244,3 +250,16 @@ def test_quality_trades_size_for_error(tmp_path, suffix):
     assert low.stat().st_size < high.stat().st_size
     errors = [abs(load(path) - load(source).astype(int)).mean() for path in (low, high)]
     assert errors[1] < min(errors[0], 6)
+
+
+def test_a_phone_s_heic_of_tiles_keeps_its_odd_size_and_its_turn(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    image = Image.fromarray(samples(3, "uint8", 135, 71))
+    image.save(tmp_path / "in.heic", exif=exif.tobytes(), icc_profile=P3, tile_size=64, quality=90)
+    assert b"grid" in (tmp_path / "in.heic").read_bytes()
+    before, after = (
+        load(p) for p in (tmp_path / "in.heic", render(tmp_path / "in.heic", controls=ZERO))
+    )
+    assert before.shape == after.shape == (135, 71, 3)
+    assert abs(after - before.astype(int)).mean() < 4

@@ -11,12 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pictures import MODEL, chunk, load, render, samples, save
 from PIL import Image
-from support import relume_command
+from support import FIXTURES, relume_command
 
 import relume
 from relume import limits
 from relume.jobs import room
-from relume.media import formats, images
+from relume.media import display, formats, images
 from relume.media.picture import Request
 
 SUFFIXES = [format.suffixes[0] for format in formats.FORMATS]
@@ -295,3 +295,27 @@ def test_damaged_pictures_are_read_or_refused(tmp_path_factory, wholes, suffix, 
         assert images.read(Request(path)).pixels.shape[2] in (3, 4)
     except relume.RelumeError as error:
         assert str(path) in str(error)
+
+
+def test_a_large_frame_has_no_seam_and_one_tone(tmp_path):
+    pixels = np.tile(np.linspace(60, 190, 1024)[:, None] * 257, (512, 1, 3)).astype(np.uint16)
+    pixels[40:80, 100:140] = 65535
+    output = load(render(save(tmp_path / "in.tif", pixels), model="default"))
+    edit = (output - pixels.astype(float))[160:-32, 32:-32].mean(2) / 257
+    for profile in (edit.mean(0), edit.mean(1)):
+        assert abs(np.diff(profile.reshape(-1, 8).mean(1))).max() < 1  # level of 255
+
+
+def test_the_tone_agrees_at_all_sizes(tmp_path):
+    tones, scene = [], Image.open(FIXTURES / "held-out-input.png").convert("RGB").resize((64, 64))
+    for factor in (1, 2, 4):
+        source = save(tmp_path / f"{factor}.png", np.asarray(scene.resize((64 * factor,) * 2)))
+        output = Image.open(render(source, f"out{factor}.png", model="default"))
+        tones.append(np.asarray(output.resize((4, 4), Image.Resampling.BOX), float))
+    assert np.ptp(tones, axis=0).mean() < 5  # levels of 255
+
+
+def test_a_preview_matches_the_export(tmp_path):
+    source = save(tmp_path / "in.exr", 4 * samples(3, "float32"))
+    exported = load(render(source, "out.png")) / 65535
+    assert abs(alone(display.preview(source)) - exported).mean() < 1e-3

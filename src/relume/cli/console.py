@@ -4,8 +4,11 @@ import contextlib
 import logging
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
+
+from relume.cli.text import printable
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -15,8 +18,8 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 def say(message: str) -> None:
-    """One line. Control characters in a file's name are shown, and never reach the terminal."""
-    print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in message), file=sys.stderr)
+    """One line."""
+    print(printable(message), file=sys.stderr)
 
 
 class _Warnings(logging.Handler):
@@ -34,6 +37,8 @@ def show_warnings() -> None:
     logger = logging.getLogger("relume")
     logger.handlers = [_Warnings()]
     logger.setLevel(logging.INFO)
+    # Libraries warn of odd metadata, say, with a line of their source that means nothing to a user.
+    warnings.showwarning = lambda message, *_, **__: logger.warning("%s", message)
 
 
 def _new_bar(label: str) -> "Progress":

@@ -79,12 +79,12 @@ def render(
     Args:
         input: A picture, a video, a folder of pictures, or a pattern such as shot/f%04d.exr.
         output: Where to write. By default NAME.relume.EXT, beside the input.
-        model: A shipped model's name, or a file: .safetensors, NVIDIA's DLL or its resource.
+        model: A shipped model's name, or any weights that `relume inspect` reads.
         compare: Write before and after in one picture: side or wipe.
         quality: For lossy formats: 1 to 100. 100 is lossless where the format can be.
         device: auto, cpu, or a PyTorch device such as cuda.
         backend: auto, native, triton or torch.
-        precision: float, fp8 or exact. By default what the model was trained for.
+        precision: float, fp8, exact or exact-blackwell. By default the model's own.
         overwrite: Replace the output if it exists.
     """
     with console.progress("Frames") as progress:

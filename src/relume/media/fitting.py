@@ -90,7 +90,7 @@ class Fitter:
 
     def _colour(self, picture: Picture) -> Picture:
         format, space = self._format, picture.space
-        if picture.own is not None and not ("codes" in format and space.codes):
+        if picture.own is not None:
             return picture  # it is described as it was
         coded = "codes" in format and spaces.codes_for(space)
         if format is formats.JXR and space.is_hdr:

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import logging
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
@@ -27,6 +28,7 @@ _HINTS = {b"sBIT", b"hIST", b"sPLT", b"iDOT"}  # about pixels or bytes that will
 _TEXT = {b"tEXt", b"zTXt", b"iTXt"}
 _XMP, _COMMENT = b"XML:com.adobe.xmp", b"Comment"
 _INCH = 0.0254
+logging.getLogger("imagecodecs").addHandler(logging.NullHandler())  # libpng's advice to programmers
 
 
 def _chunks(file: BinaryIO, skipped: Iterable[bytes] = ()) -> Iterator[Chunk]:

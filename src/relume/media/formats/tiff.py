@@ -71,6 +71,8 @@ def _raw(file: BinaryIO, tag: Any) -> bytes:
 
 def _copy(file: BinaryIO, tag: Any) -> tuple[int, int, int, Any, bool]:
     """A tag as the writer takes it, whose bytes are little-endian."""
+    if tag.dataformat[0] == "2":  # tifffile would count each half of a fraction
+        return tag.code, int(tag.dtype), tag.count, tuple(np.ravel(tag.value).tolist()), False
     data, unit = _raw(file, tag), tag.dataformat[-1]
     if unit not in "sBb":
         data = np.frombuffer(data, tag.parent.byteorder + unit).astype("<" + unit).tobytes()
@@ -210,6 +212,8 @@ def _add_directories(file: BinaryIO, pages: list[dict[int, dict[int, Any]]]) -> 
         ]
     for place, code, tags in places:
         directory = TiffImagePlugin.ImageFileDirectory_v2(prefix=b"II", group=code)
+        if code == _EXIF:  # Pillow would take what EXIF calls undefined for numbers
+            directory.tagtype |= {tag: 7 for tag, value in tags.items() if isinstance(value, bytes)}
         directory.update(tags)
         end = file.seek(0, io.SEEK_END)
         start = end + file.write(bytes(end % 2))
