@@ -237,6 +237,12 @@ def test_ui_correction():
     assert np.array_equal(fresh(FRAME, {"backbuffer": deep}), fresh(MASK))
 
 
+def test_without_ui_correction_only_a_disabled_render_reads_the_backbuffer():
+    guides = {"ui": MASK, "backbuffer": MASK}
+    assert np.array_equal(fresh(FRAME, guides, ui_correction=False), fresh())
+    assert np.array_equal(fresh(FRAME, guides, ui_correction=False, enabled=False), MASK)
+
+
 @pytest.mark.parametrize("scale", [0.5, 1, 1.5])
 def test_what_is_masked_out_or_under_the_ui_stays_exact(scale):
     covered = np.zeros((64, 96), bool)
@@ -377,7 +383,7 @@ def test_every_control_has_a_flag():
     flags = """--intensity 2 --tone 0 --structure 0.5 --style 2 --skin 0.25 --no-auto-mask
         --mask-blend max --detail 0 --colour 2 --scale 0.5 --working-size 64 --passes 3 --wrap
         --seed 9 --no-enabled --reset --motion-scale -1 0.5 --rect 1 2 3 4 --mask-rect 0 0 0 0
-        --motion-rect 5 6 7 8 --ui-rect 0 1 0 1"""
+        --motion-rect 5 6 7 8 --ui-rect 0 1 0 1 --no-ui-correction"""
     arguments = app.parse_args(["render", "in.png", *flags.split()])[1].arguments.values()
     (controls,) = (value.controls() for value in arguments if isinstance(value, ControlFlags))
     assert all(getattr(controls, field.name) != field.default for field in fields(Controls))

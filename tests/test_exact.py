@@ -200,6 +200,14 @@ def test_the_history_and_the_grade_read_the_truncated_picture():
         assert np.array_equal(result, truncated(graded(history, 2, 1)))
 
 
+@pytest.mark.parametrize(("precision", "cuts"), [("fp8", True), ("exact", False)])
+def test_with_supplied_motion_the_original_looks_for_no_cut(precision, cuts):
+    renderer = Renderer(MODEL, precision=precision)
+    alone = renderer.render(FRAME)
+    renderer.render(np.zeros_like(FRAME))
+    assert np.array_equal(renderer.render(FRAME, motion=STILL), alone) == cuts
+
+
 def test_wild_values_render(recwarn):
     frame = FRAME.copy()
     frame[5, 5], frame[9, 9, 0], frame[20, 20], frame[25, 5] = 40, np.nan, np.inf, -1e30

@@ -29,6 +29,7 @@ class ControlFlags:
         passes: Run again on the result, 1 to 10 times in all.
         wrap: The picture is a repeating texture, whose edges must still join.
         seed: Seeds the network's noise. By default 0.
+        ui_correction: With --no-ui-correction, --ui and --backbuffer are ignored.
         enabled: With --no-enabled, frames are copied without an edit.
         reset: Start afresh at every frame: no history, and the same noise.
         motion_scale: X Y: multiplies supplied motion. A negative number flips an axis.
@@ -53,6 +54,7 @@ class ControlFlags:
     passes: int | None = None
     wrap: Annotated[bool | None, Parameter(negative="--no-wrap")] = None
     seed: int | None = None
+    ui_correction: Annotated[bool | None, Parameter(negative="--no-ui-correction")] = None
     enabled: Annotated[bool | None, Parameter(negative="--no-enabled")] = None
     reset: Annotated[bool | None, Parameter(negative="--no-reset")] = None
     motion_scale: tuple[float, float] | None = None

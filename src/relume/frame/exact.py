@@ -1,11 +1,16 @@
 """The per-pixel work as the original does it, with its half precision and its opaque output."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from relume.arrays import Array
 from relume.engines.base import FrameInputs
 from relume.frame.checks import white_of
 from relume.frame.reference import Pixels
+
+if TYPE_CHECKING:
+    from relume.frame.flow import Motion
 
 _GREATEST_HALF = 65504
 
@@ -34,6 +39,12 @@ class ExactPixels(Pixels):
         """Not clamped to 0..1. What the original makes of NaN is unknown; here it is 0."""
         colour = np.nan_to_num(frame[..., :3] / np.float32(white_of(frame)))
         return colour.clip(-_GREATEST_HALF, _GREATEST_HALF)
+
+    def supplied_motion(self, previous: Array, current: Array, vectors: Array) -> "Motion":
+        """The original looks for no cut."""
+        from relume.frame.flow import Motion  # OpenCV is slow to import, and stills do without it
+
+        return Motion(vectors, None)
 
     def blend_history(self, inputs: FrameInputs, head: Array, blend_scale: float) -> Array:
         head = np.nan_to_num(head[: inputs.size.height, : inputs.size.width])
