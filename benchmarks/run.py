@@ -1,39 +1,146 @@
-"""Makes the figures of docs/performance.md. Run it on an otherwise idle machine."""
+"""Measures the tables of docs/performance.md, and prints them. Run it on an idle machine.
 
+The rivals need: pip install ".[torch,onnx]" onnxruntime openvino
+"""
+
+import argparse
 import os
-import subprocess
 import sys
+from collections.abc import Iterator
+from pathlib import Path
+from unittest import mock
 
-import numpy as np
+import rivals
+import whole_frames
 
-import relume
-from relume.bench.timing import best_seconds
-from relume.engines.base import FrameInputs
+from relume.bench.timing import in_fresh_process, numpy_rate, product_rate, time_engine
+from relume.engines.cores import usable_cores
 from relume.engines.native import _kernels
-from relume.frame.lanes import make_lanes
-from relume.network.geometry import Size, field_size
+from relume.network.geometry import Size
+
+HD, FULL_HD, UHD = Size(1280, 720), Size(1920, 1080), Size(3840, 2160)
+Rows = Iterator[tuple[str, str, str]]  # what is measured, the figure, and what it was made from
 
 
-def bench(*arguments: str, isa: str = "") -> None:
-    command = [sys.executable, "-m", "relume", "bench", *arguments]
-    subprocess.run(command, env=os.environ | {"RELUME_ISA": isa}, check=True)
+class Table:
+    """Each public method is a section. Every figure is a ratio of timings taken side by side."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        self._models, self._clip = options.model, options.clip
+        self._threads, self._repeats = options.threads, options.repeats
+
+    def _time(self, model: str, size: Size = FULL_HD, threads: int | None = None):
+        job = model, "native", size, threads or self._threads, self._repeats
+        return in_fresh_process(time_engine, *job)
+
+    def _shares(self, *product: object) -> Rows:
+        before = in_fresh_process(*product)
+        for model in self._models:
+            t, after = self._time(model), in_fresh_process(*product)
+            rate, before = max(before.gmacs, after.gmacs), after
+            yield (
+                f"{t.model}, {t.precision}, {t.backend}: share of the product rate",
+                f"{t.gmacs / rate:.0%}",
+                f"{t.seconds:.3f} s; {t.gmacs:.0f} of {rate:.0f} GMAC/s ({after.name})",
+            )
+
+    def network(self) -> Rows:
+        yield from self._shares(product_rate, self._threads)
+
+    def avx2(self) -> Rows:
+        if "avx2" not in [option.name for option in _kernels.usable_instruction_sets()]:
+            yield "AVX2", "not measured", "this CPU lacks it"
+            return
+        threads = str(self._threads)
+        held = {
+            "RELUME_ISA": "avx2",
+            "OPENBLAS_CORETYPE": "Haswell",
+            "OPENBLAS_NUM_THREADS": threads,
+        }
+        with mock.patch.dict(os.environ, held):
+            yield from self._shares(numpy_rate)
+
+    def rivals(self) -> Rows:
+        if missing := rivals.missing_packages():
+            sys.exit(f"The rivals need: pip install {' '.join(missing)}")
+        for model in self._models:
+            job = model, HD, self._threads, self._repeats
+            theirs = {
+                name: in_fresh_process(rivals.time_rival, name, *job) for name in rivals.RIVALS
+            }
+            ours = self._time(model, HD)
+            each = [f"{name} {kind} {seconds:.2f} s" for name, (seconds, kind) in theirs.items()]
+            yield (
+                f"{ours.model} at {HD}: speed over the best rival's",
+                f"{min(theirs.values())[0] / ours.seconds:.1f}",
+                "; ".join([f"{ours.seconds:.2f} s", *each]),
+            )
+
+    def frame(self) -> Rows:
+        job = FULL_HD, self._threads, 2 * self._repeats
+        for motion, ratio in in_fresh_process(whole_frames.render_ratios, *job).items():
+            yield f"Renderer.render over engine.run, {motion} motion", f"{ratio:.2f}", "default"
+
+    def video(self) -> Rows:
+        job = self._clip, FULL_HD, self._threads, self._repeats
+        ratio, size = in_fresh_process(whole_frames.video_ratio, *job)
+        yield "A video job over engine.run", f"{ratio:.2f}", f"default at {size}"
+
+    def threads(self) -> Rows:
+        def product(threads: int) -> float:
+            return in_fresh_process(product_rate, threads).gmacs
+
+        for model in self._models:
+            slow, one, two, fast = (
+                product(1),
+                self._time(model, threads=1),
+                self._time(model, threads=2),
+                product(2),
+            )
+            gain, possible = one.seconds / two.seconds, fast / slow
+            yield (
+                f"{one.model}: two threads' gain, of the product's",
+                f"{gain / possible:.0%}",
+                f"{gain:.2f} and {possible:.2f}",
+            )
+
+    def large(self) -> Rows:
+        for model in self._models:
+            small, large = self._time(model), self._time(model, UHD)
+            yield (
+                f"{large.model}: time per pixel at {UHD}, over {FULL_HD}",
+                f"{large.seconds / UHD.area / (small.seconds / FULL_HD.area):.2f}",
+                f"{large.seconds:.2f} s and {small.seconds:.2f} s",
+            )
+
+    def memory(self) -> Rows:
+        for size in (FULL_HD, UHD):
+            for kind, frames in (("a still", 1), ("a stream", 3)):
+                job = "nvidia-71", size, self._threads, frames
+                peak = in_fresh_process(whole_frames.render_megabytes, *job)
+                figure = f"{peak:.0f} MB" if peak else "unknown"
+                yield f"Peak memory, 71 blocks, {kind} at {size}", figure, "the whole process"
+
+    def start(self) -> Rows:
+        ratio = in_fresh_process(whole_frames.start_ratio, 3 * self._repeats)
+        yield "relume render of 256x256, less the network, over importing NumPy", f"{ratio:.1f}", ""
 
 
-def frame_overheads(size: Size) -> None:
-    """`Renderer.render` over `engine.run`, for the default model."""
-    renderer = relume.Renderer()
-    frame = np.random.default_rng(0).integers(256, size=(size.height, size.width, 3), dtype="u1")
-    field = field_size(renderer.engine.layout, size)
-    lanes = make_lanes(FrameInputs(frame / np.float32(255)), field)
-    vectors = np.full((size.height, size.width, 2), 0.3, np.float32)
-    network = best_seconds(lambda: renderer.engine.run(lanes), 5)
-    for name, motion in (("no", None), ("supplied", vectors), ("estimated", "estimate")):
-        seconds = best_seconds(lambda motion=motion: renderer.render(frame, motion=motion), 5)
-        print(f"Renderer.render at {size}, {name} motion: {seconds / network:.2f} times engine.run")
+def main() -> None:
+    sections = [name for name in vars(Table) if not name.startswith("_")]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=sections, default=sections)
+    parser.add_argument("--model", nargs="+", default=["default", "nvidia-71", "nvidia-31"])
+    parser.add_argument("--clip", type=Path, help="a video to use in place of the generated one")
+    parser.add_argument("--threads", type=int, default=usable_cores())
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    table = Table(options)
+    print(f"| On {options.threads} threads | Measured | From |\n|---|--:|---|")
+    for section in options.only:
+        for row in getattr(table, section)():
+            print(f"| {' | '.join(row)} |", flush=True)
 
 
 if __name__ == "__main__":
-    bench("--model", "default", "--model", "nvidia-71", "--model", "nvidia-31")
-    for slower in _kernels.usable_instruction_sets()[1:]:
-        bench("--model", "default", "--reference-size", "64x64", isa=slower.name)
-    frame_overheads(Size(1920, 1080))
+    main()

@@ -6,41 +6,43 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
+from relume.bench.subjects import model_for, noise_lanes
 from relume.engines import create_engine
-from relume.engines.base import FrameInputs
 from relume.engines.native.engine import NativeEngine
-from relume.errors import is_installed
-from relume.frame.lanes import make_lanes
+from relume.errors import RelumeError, is_installed
 from relume.network.geometry import Size, field_size
 from relume.network.plan import make_plan
-from relume.weights.load import load_model
-from relume.weights.records import NETWORKS
-from relume.weights.stand_in import stand_in
 
 T = TypeVar("T")
-_PRODUCT_SIDE = 2048
+_PRODUCT_SHAPE, _PRODUCT_GMACS = (2048, 2048), 2048**3 / 1e9
 
 
-def best_seconds(work: Callable[[], object], repeats: int) -> float:
-    """The fastest of `repeats` calls, after one that is not counted."""
+def best_seconds(work: Callable[[], object], repeats: int, *, warm: bool = False) -> float:
+    """The fastest of `repeats` calls. Unless `work` is warm, one more comes first."""
     times = []
-    for _ in range(repeats + 1):
+    for _ in range(repeats + (not warm)):
         started = time.perf_counter()
         work()
         times.append(time.perf_counter() - started)
-    return min(times[1:])
+    return min(times[-repeats:])
 
 
 def in_fresh_process(function: Callable[..., T], *arguments: object) -> T:
     """So that peak memory is the work's own, and no other library's threads are spinning."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+    try:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return pool.submit(function, *arguments).result()
+    except (MemoryError, BrokenProcessPool) as error:
+        raise RelumeError(
+            "A timing ran out of memory, or its process was killed. Choose a smaller size."
+        ) from error
 
 
 def peak_megabytes() -> float | None:
@@ -61,20 +63,25 @@ class Product:
     gmacs: float  # 10**9 multiply-accumulates a second
 
 
+def numpy_rate() -> Product:
+    """On as many threads as its BLAS took from the environment."""
+    values = np.random.default_rng(0).random(_PRODUCT_SHAPE, np.float32)
+    return Product("NumPy FP32", _PRODUCT_GMACS / best_seconds(lambda: values @ values, 15))
+
+
 def product_rate(threads: int) -> Product:
-    shape, work = (_PRODUCT_SIDE, _PRODUCT_SIDE), _PRODUCT_SIDE**3 / 1e9
     if not is_installed("torch"):
-        values = np.random.default_rng(0).random(shape, np.float32)
-        seconds = best_seconds(lambda: values @ values, 15)
-        return Product("NumPy FP32 on all cores, since PyTorch is not installed", work / seconds)
+        return Product(
+            "NumPy FP32 on all cores, since PyTorch is not installed", numpy_rate().gmacs
+        )
     import torch
 
     from relume.engines.torch.engine import cpu_has_bf16
 
     torch.set_num_threads(threads)
     kind, dtype = ("BF16", torch.bfloat16) if cpu_has_bf16() else ("FP32", torch.float32)
-    left, right = torch.randn(2, *shape).to(dtype)
-    return Product(f"PyTorch {kind}", work / best_seconds(lambda: left @ right, 15))
+    left, right = torch.randn(2, *_PRODUCT_SHAPE).to(dtype)
+    return Product(f"PyTorch {kind}", _PRODUCT_GMACS / best_seconds(lambda: left @ right, 15))
 
 
 @dataclass(frozen=True)
@@ -89,16 +96,11 @@ class Timing:
 
 
 def time_engine(source: str, backend: str, size: Size, threads: int, repeats: int) -> Timing:
-    """`engine.run` on one frame. The names of NVIDIA's networks mean stand-in weights."""
-    model = (
-        stand_in(NETWORKS[source], f"{source} (stand-in)")
-        if source in NETWORKS
-        else load_model(source)
-    )
+    """`engine.run` on one frame."""
+    model = model_for(source)
     engine = create_engine(model, backend=backend, threads=threads)
     field = field_size(model.layout, size)
-    colour = np.random.default_rng(0).random((size.height, size.width, 3), np.float32)
-    lanes = make_lanes(FrameInputs(colour), field)
+    lanes = noise_lanes(field)
     seconds = best_seconds(lambda: engine.run(lanes), repeats)
     rate = make_plan(model.layout, field).macs() / seconds / 1e9
     backend = f"native {engine.isa.name}" if isinstance(engine, NativeEngine) else backend

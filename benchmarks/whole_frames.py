@@ -1,0 +1,119 @@
+"""What a frame, a video and a command take beyond the network."""
+
+import itertools
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+import relume
+from relume.bench.subjects import camera_step, model_for, moving_frames, noise_lanes
+from relume.bench.timing import best_seconds, peak_megabytes
+from relume.network.geometry import Size, field_size
+
+CLIP_FRAMES = 48
+
+
+def _network(engine: relume.Engine, size: Size):
+    lanes = noise_lanes(field_size(engine.layout, size))
+    return lambda: engine.run(lanes)
+
+
+def _best_in_turns(works: dict, repeats: int) -> dict[str, float]:
+    """Taking turns, so that a slow minute of the machine costs each the same."""
+    rounds = [
+        {name: best_seconds(work, 1, warm=True) for name, work in works.items()}
+        for _ in range(repeats + 1)
+    ]
+    return {name: min(times[name] for times in rounds[1:]) for name in works}
+
+
+def render_ratios(size: Size, threads: int, repeats: int) -> dict[str, float]:
+    """`Renderer.render` over `engine.run`, by kind of motion."""
+    import cv2
+
+    def stream(motions):
+        renderer = relume.Renderer(backend="native", threads=threads)
+        steps = itertools.cycle(zip(frames, motions, strict=True))
+
+        def render():
+            frame, motion = next(steps)
+            renderer.render(frame, motion=motion)
+
+        render()
+        return render
+
+    frames = list(moving_frames(size, 2))
+    places = np.dstack(np.indices(size[::-1], np.float32)[::-1])
+    vectors = [cv2.transform(places, camera_step(size, steps)) - places for steps in (-1, 1)]
+    works = {
+        "network": _network(relume.create_engine(backend="native", threads=threads), size),
+        "supplied": stream(vectors),
+        "estimated": stream(["estimate"] * 2),
+    }
+    seconds = _best_in_turns(works, repeats)
+    return {name: seconds[name] / seconds["network"] for name in ("supplied", "estimated")}
+
+
+def render_megabytes(source: str, size: Size, threads: int, frames: int) -> float | None:
+    """The whole process's peak. From the second frame on there is history."""
+    renderer = relume.Renderer(model_for(source), backend="native", threads=threads)
+    frame = np.random.default_rng(0).integers(256, size=(*size[::-1], 3), dtype=np.uint8)
+    for _ in range(frames):
+        renderer.render(frame, motion="estimate")
+    return peak_megabytes()
+
+
+def _write_clip(path: Path, size: Size) -> None:
+    import av
+
+    with av.open(str(path), "w") as file:
+        stream = file.add_stream("libx264", 30, {"preset": "veryfast", "crf": "20"})
+        stream.width, stream.height = size
+        for frame in moving_frames(size, CLIP_FRAMES):
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+        file.mux(stream.encode())
+
+
+def video_ratio(clip: Path | None, size: Size, threads: int, repeats: int) -> tuple[float, Size]:
+    """`render_file` from H.264 to H.264, over `engine.run` for as many frames of that size."""
+    import av
+
+    with tempfile.TemporaryDirectory() as folder:
+        if clip is None:
+            _write_clip(clip := Path(folder, "in.mp4"), size)
+        with av.open(str(clip)) as file:
+            size = Size(file.streams.video[0].width, file.streams.video[0].height)
+        network = _network(relume.create_engine(backend="native", threads=threads), size)
+        before, started = best_seconds(network, repeats), time.perf_counter()
+        job = relume.render_file(clip, Path(folder, "out.mp4"), backend="native", threads=threads)
+        seconds = time.perf_counter() - started
+    return seconds / job.frames / min(before, best_seconds(network, repeats)), size
+
+
+def start_ratio(repeats: int) -> float:
+    """`relume render` of a small PNG, less the network's time, over importing NumPy."""
+    import cv2
+
+    size = Size(256, 256)
+    with tempfile.TemporaryDirectory() as folder:
+        picture = str(Path(folder, "in.png"))
+        cv2.imwrite(picture, next(moving_frames(size, 1)))
+        # An installed package has its bytecode, which the first run writes here.
+        settings = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
+
+        def python(*arguments: str):
+            command = [sys.executable, *arguments]
+            return lambda: subprocess.run(command, env=settings, check=True, capture_output=True)
+
+        works = {
+            "numpy": python("-c", "import numpy"),
+            "render": python("-m", "relume", "render", picture, "--overwrite"),
+            "network": _network(relume.create_engine(backend="native"), size),
+        }
+        seconds = _best_in_turns(works, repeats)
+    return (seconds["render"] - seconds["network"]) / seconds["numpy"]
