@@ -20,7 +20,8 @@ def test_outputs_cover_the_frame_or_the_whole_field():
     cropped = relume.block_outputs(FRAME, model=small_model())
     shapes = [(11, 19, 32), (6, 10, 64), (3, 5, 64), (6, 10, 64), (6, 10, 64), (11, 19, 32)]
     assert [(n, z.shape) for n, z in cropped.items()] == list(enumerate(shapes))
-    whole = relume.block_outputs(FRAME, model=small_model(), blocks=[2, 0], padding=True)
+    tensor = torch.from_numpy(FRAME)
+    whole = relume.block_outputs(tensor, model=small_model(), blocks=[2, 0], padding=True)
     assert {n: z.shape for n, z in whole.items()} == {0: (12, 20, 32), 2: (4, 8, 64)}
     np.testing.assert_array_equal(whole[2][:3, :5], cropped[2])
 

@@ -11,6 +11,7 @@ from relume.engines.base import Engine, FrameInputs
 from relume.errors import RelumeError
 from relume.frame.checks import checked_frame
 from relume.frame.controls import Controls
+from relume.frame.either import Picture, to_numpy
 from relume.frame.exact import ExactPixels
 from relume.frame.guides import Guides, size_of
 from relume.frame.lanes import make_lanes
@@ -49,7 +50,7 @@ def _walk(engine: Engine, lanes: Array) -> Iterator[tuple[Block, Array]]:
 
 
 def block_outputs(
-    frame: Array,
+    frame: Picture,
     *,
     model: ModelSource = "default",
     blocks: Iterable[int] | None = None,
@@ -64,7 +65,7 @@ def block_outputs(
     precision: `float` and `fp8` run on the reference, which needs the `torch` extra.
     padding: keep the tokens of the whole padded field, and not only those that cover the frame.
     """
-    frame, model = checked_frame(frame), as_model(model)
+    frame, model = to_numpy(checked_frame(frame)), as_model(model)
     wanted, size = _wanted(model, blocks), size_of(frame)
     controls = Controls() if controls is None else controls
     if not isinstance(controls, Controls):
