@@ -209,3 +209,11 @@ def test_memory_does_not_grow_with_length(tmp_path):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] - peaks[1] < 10 * len(data)
+
+
+def test_history_stops_where_the_data_window_moves(tmp_path):
+    for number, left in enumerate((0, 5)):
+        window = np.int32([left, 0]), np.int32([left + WIDTH - 1, HEIGHT - 1])
+        light = planes("", "RGB", frame(0) / np.float32(255))
+        save_exr(tmp_path / f"f{number}.exr", light, dataWindow=window)
+    assert np.array_equal(*outputs(render(tmp_path / "f%d.exr", "o%d.exr"), (0, 1)))

@@ -1,6 +1,5 @@
 """The `relume` command. Exit status: 0 on success, 2 for bad input, 1 otherwise."""
 
-import importlib.metadata
 import io
 import os
 import signal
@@ -12,10 +11,17 @@ from relume.cli import bench, convert, eval, inspect, pairs, render, studio, tra
 from relume.cli.console import say, show_warnings
 from relume.errors import RelumeError
 
+
+def _version() -> str:
+    import importlib.metadata  # a twentieth of a small picture's time
+
+    return importlib.metadata.version("relume")
+
+
 app = App(
     name="relume",
     help="Give game frames and renders richer light and materials.",
-    version=lambda: importlib.metadata.version("relume"),
+    version=_version,
     default_parameter=Parameter(negative=(), show_default=True),
     result_action="return_none",
     suppress_keyboard_interrupt=False,

@@ -19,7 +19,8 @@ from relume.media.formats import Format
 from relume.media.patterns import Pattern
 from relume.media.picture import Picture, Request, to_type
 
-_FLOATS, _CUT_OUT = 28, 56  # bytes a pixel: the proxy and its rendering; the fill under alpha
+# Bytes a pixel, for the proxy and its rendering, the fill under alpha, and a modern encoder.
+_FLOATS, _CUT_OUT, _ENCODER = 28, 32, 40
 _log = logging.getLogger("relume")
 
 
@@ -71,6 +72,7 @@ class Pictures:
         # The picture, its result, and two copies of that on the way into a file.
         held = picture.pixels[0, 0].nbytes * (1 + 3 * size[0] // picture.size[0])
         held += _FLOATS * needs_floats(picture) + _CUT_OUT * (not alpha.is_unused(picture))
+        held += _ENCODER * (format in (formats.AVIF, formats.HEIC, formats.JXL))
         history = task.number is not None or picture.duration is not None
         self._room.check(task.source, *picture.size, held * self._at_once, history=history)
 

@@ -16,6 +16,7 @@ class Pattern:
 
     folder: Path
     before: str
+    mark: str  # as it was typed
     digits: int
     after: str
 
@@ -27,7 +28,9 @@ class Pattern:
         last = max(places, key=lambda match: (not match[2], match.start()))  # "#1 %d" has one
         before, after = path.name[: last.start()], path.name[last.end() :]
         digits = len(last[2]) if last[2] else int(last[1] or 1)
-        return cls(path.parent, before.replace("%%", "%"), digits, after.replace("%%", "%"))
+        return cls(
+            path.parent, before.replace("%%", "%"), last[0], digits, after.replace("%%", "%")
+        )
 
     @classmethod
     def of_input(cls, path: Path) -> "Pattern | None":
@@ -38,8 +41,7 @@ class Pattern:
         return self.folder / f"{self.before}{number:0{self.digits}d}{self.after}"
 
     def __str__(self) -> str:
-        number = f"%0{self.digits}d" if self.digits > 1 else "%d"
-        return str(self.folder / f"{self.before}{number}{self.after}")
+        return str(self.folder / f"{self.before}{self.mark}{self.after}")
 
     def numbers(self) -> list[int]:
         """Of the files that exist, in order. Raises if there are none."""

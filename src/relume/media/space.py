@@ -112,15 +112,23 @@ def _measured(profile: bytes) -> tuple[Array, colour.Primaries]:
     return curve, known_primaries((*map(float, xy.flat), *_D50))
 
 
+def _looked_up(table: Array, values: Array) -> Array:
+    """As `np.interp` over 0..1, which would search for what even steps let us compute."""
+    places = values.clip(0, 1) * np.float32(len(table) - 1)
+    below = np.floor(places)
+    index = below.astype(np.intp)
+    steps = np.diff(table, append=table[-1])
+    return table.take(index, mode="clip") + steps.take(index, mode="clip") * (places - below)
+
+
 def _tabled(curve: Array) -> colour.Transfer:
     # Under a gamma the curve is nearly straight, so interpolation is accurate in the shadows.
     bent = curve ** (1 / 2.2)
+    inverse = np.interp(_SAMPLES, bent, _SAMPLES).astype(np.float32)
     return colour.Transfer(
         "a profile's curve",
-        lambda signal: np.interp(signal, _SAMPLES, bent).astype(np.float32) ** 2.2,
-        lambda light: np.interp(np.maximum(light, 0) ** (1 / 2.2), bent, _SAMPLES).astype(
-            np.float32
-        ),
+        lambda signal: _looked_up(bent, signal) ** 2.2,
+        lambda light: _looked_up(inverse, np.maximum(light, 0) ** (1 / 2.2)),
     )
 
 
