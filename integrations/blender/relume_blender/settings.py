@@ -1,0 +1,91 @@
+"""What the user sets, and the flags of `relume render` for it."""
+
+import os
+from pathlib import Path
+
+import bpy
+from bpy.props import BoolProperty, EnumProperty, FloatProperty, StringProperty
+
+SLIDERS = "intensity", "tone", "structure", "detail", "colour", "scale"
+_PRIMARIES = {"Linear Rec.2020": "rec2020", "ACEScg": "acescg"}
+# Blender 4.5 began to warn of a "//" in any path that does not declare it.
+_RELATIVE = {"PATH_SUPPORTS_BLEND_RELATIVE"} if bpy.app.version >= (4, 5) else set()
+
+
+def _slider(name: str, least: float, most: float, description: str) -> object:
+    return FloatProperty(
+        name=name,
+        default=1,
+        min=least,
+        max=most,
+        subtype="FACTOR",
+        options=set(),  # not animatable, as one value serves a whole run
+        description=description,
+    )
+
+
+def _path(name: str, description: str, subtype: str = "FILE_PATH") -> object:
+    return StringProperty(name=name, subtype=subtype, options=_RELATIVE, description=description)
+
+
+class Preferences(bpy.types.AddonPreferences):
+    """The command is kept here, and not in the scene, so that no .blend file can choose it."""
+
+    bl_idname = __package__
+
+    command: StringProperty(
+        name="Command",
+        default="relume",
+        subtype="FILE_PATH",
+        description="The relume command. Give its whole path if it is not on PATH",
+    )
+
+    def draw(self, _: bpy.types.Context) -> None:
+        self.layout.prop(self, "command")
+
+
+class Settings(bpy.types.PropertyGroup):
+    intensity: _slider("Intensity", 0, 2, "The strength of the whole edit")
+    tone: _slider("Tone", 0, 1, "Broad light and shade")
+    structure: _slider("Structure", 0, 1, "Fine relief")
+    detail: _slider("Detail", 0, 2, "Scales the fine part of the edit")
+    colour: _slider("Colour", 0, 2, "Scales the broad part of the edit")
+    scale: _slider("Scale", 0.1, 4, "The size at which the network works. Lower is faster")
+    style: EnumProperty(
+        name="Style",
+        items=[("0", "Standard", ""), ("1", "Natural", ""), ("2", "Cinematic", "")],
+        options=set(),
+    )
+    preset: _path("Preset", "A preset's name or file. Sliders that have been moved override it")
+    model: _path("Model", "A shipped model's name, or a file of weights. Empty is the default")
+    mask: _path("Mask", "A picture that scales the edit: black keeps it out")
+    folder: _path("Folder", "Where to write. Empty is 'relume' in the output folder", "DIR_PATH")
+    use_view: BoolProperty(
+        name="Scene's View Transform",
+        default=True,
+        options=set(),
+        description="Show the network the frame through the scene's view transform and exposure",
+    )
+
+
+def folder_of(scene: bpy.types.Scene) -> Path:
+    if scene.relume.folder:
+        return Path(bpy.path.abspath(scene.relume.folder)).absolute()
+    return Path(scene.render.frame_path()).absolute().parent / "relume"
+
+
+def flags_for(scene: bpy.types.Scene) -> list[str]:
+    settings = scene.relume
+    moved = (name for name in SLIDERS if getattr(settings, name) != 1)
+    values = {name: f"{getattr(settings, name):.6g}" for name in moved}
+    values["style"] = settings.style if settings.style != "0" else ""
+    for name in ("preset", "model", "mask"):
+        values[name] = bpy.path.abspath(getattr(settings, name))
+    if spaces := getattr(bpy.data, "colorspace", None):  # from Blender 5
+        values["primaries"] = _PRIMARIES.get(spaces.working_space, "")
+    if settings.use_view:
+        own = bpy.utils.system_resource("DATAFILES", path="colormanagement")
+        values["ocio"] = os.environ.get("OCIO") or str(Path(own, "config.ocio"))
+        values["view"] = scene.view_settings.view_transform
+        values["exposure"] = f"{scene.view_settings.exposure:.6g}"
+    return [f"--{name}={value}" for name, value in values.items() if value]
