@@ -6,7 +6,6 @@ from pathlib import Path
 
 import av
 import numpy as np
-from av.format import Flags
 
 from relume.arrays import Array
 from relume.errors import RelumeError
@@ -46,8 +45,8 @@ def frame_times(path: Path) -> Array:
             raise source.damaged(path, error.strerror or "a broken packet") from error
         if not stamps:
             raise source.damaged(path, "it has no frames")
-        zero, kind = (file.start_time or 0) / av.time_base, file.format
-        if not (None in stamps or kind.flags & Flags.ts_discont.value or kind.name == "avi"):
+        zero = (file.start_time or 0) / av.time_base
+        if None not in stamps and file.format.name not in ("avi", "mpegts", "mpeg", "ogg"):
             return np.unique(np.array(stamps, float)) * float(stream.time_base or 0) - zero
     # These files' own times are missing or may restart, and the reader mends them.
     with contextlib.closing(VideoReader(path)) as reader:

@@ -22,7 +22,7 @@ class Notes(logging.Handler):
     def collect(self, *, helpers: bool = False) -> Iterator[list[str]]:
         """With `helpers`, take what no other task claims: an export starts threads of its own."""
         key = None if helpers else threading.get_ident()
-        self._by_thread[key] = notes = []
+        notes = self._by_thread.setdefault(key, [])
         try:
             yield notes
         finally:

@@ -18,10 +18,11 @@ async function poll() {
   const mine = ++polls;
   const exports = await call("GET", "exports");
   if (mine !== polls) return;
-  const awaited = exports.filter((job) => state.awaited.includes(job.id));
-  update({ exports, awaited: awaited.filter(isActive).map((job) => job.id) });
-  awaited.filter((job) => job.state === "done").forEach(save);
-  if (exports.some(isActive)) timer = setTimeout(poll, POLL_MILLISECONDS);
+  const due = exports.filter((job) => state.awaited.includes(job.id) && (isActive(job) || job.state === "done"));
+  const ready = due.find((job) => job.state === "done"); // one at a time: browsers drop a burst
+  update({ exports, awaited: due.filter((job) => job !== ready).map((job) => job.id) });
+  if (ready) save(ready);
+  if (state.awaited.length || exports.some(isActive)) timer = setTimeout(poll, POLL_MILLISECONDS);
 }
 
 /** Shows a new export, and downloads it when it ends. */

@@ -60,11 +60,14 @@ function fail(error) {
   update({ layers: null, preview: "failed" });
 }
 
+const place = () => ({ id: state.selected, frame: currentFrame() });
+
 function refresh() {
-  const place = { id: state.selected, frame: currentFrame() };
   const controls = networkControls(state.controls);
-  frameArrives = fetchFrame(place);
-  const editArrives = fetchEdit({ ...place, model: state.model, controls, mask: current()?.mask.version });
+  const next = () => fetchFrame(place());
+  // Within one video, the frame on its way is awaited, so that scrubbing shows pictures as it goes.
+  frameArrives = shown?.id === state.selected ? frameArrives.then(next, next) : next();
+  const editArrives = fetchEdit({ ...place(), model: state.model, controls, mask: current()?.mask.version });
   Promise.all([frameArrives, editArrives]).catch(fail);
 }
 
