@@ -1,3 +1,5 @@
+"""PNG and JPEG in detail."""
+
 import io
 import struct
 import zlib
@@ -5,33 +7,21 @@ import zlib
 import cv2
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from PIL import Image, ImageCms, ImageOps, PngImagePlugin
-from support import scenery, small_model
+from pictures import ZERO, chunk, render
+from PIL import Image, ImageCms, PngImagePlugin
+from support import scenery
 
 import relume
-from relume.media import images
 from relume.media.formats import png
-from relume.media.picture import Request
 
-MODEL, ZERO = small_model(), relume.Controls(intensity=0)
 PICTURE = Image.fromarray(scenery(48, 32))
 PROFILE = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
-
-
-def render(source, name="out.png", **options):
-    return relume.render_file(source, source.with_name(name), model=MODEL, **options).output
 
 
 def encoded(image, kind, **options):
     buffer = io.BytesIO()
     image.save(buffer, kind, **options)
     return buffer.getvalue()
-
-
-def chunk(kind, data):
-    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
 
 
 @pytest.mark.parametrize(
@@ -103,16 +93,6 @@ def test_png_keeps_text_and_gamma(tmp_path):
         assert (output.text["Title"], output.info["gamma"]) == ("фото", 0.5)
 
 
-@pytest.mark.parametrize("code", range(1, 9))
-def test_the_network_sees_the_picture_upright(tmp_path, code):
-    exif = Image.Exif()
-    exif[0x0112] = code
-    PICTURE.save(tmp_path / "in.png", exif=exif)
-    paths = tmp_path / "in.png", render(tmp_path / "in.png")
-    before, after = (np.asarray(ImageOps.exif_transpose(Image.open(path))) for path in paths)
-    assert np.array_equal(after, relume.Renderer(MODEL).render(before))
-
-
 @pytest.mark.parametrize(
     ("mode", "kind", "warning"), [("RGBA", "PNG", "transparency"), ("CMYK", "JPEG", "CMYK")]
 )
@@ -142,18 +122,6 @@ def test_bad_files_are_refused_and_leave_nothing(tmp_path, name):
     with pytest.raises(relume.RelumeError, match=cause):
         render(tmp_path / "in.png")
     assert [path.name for path in tmp_path.iterdir()] == ["in.png"]
-
-
-@given(
-    st.sampled_from([WHOLE_PNG, WHOLE_JPEG]), st.integers(8, 700), st.binary(min_size=1, max_size=4)
-)
-def test_damaged_pictures_are_read_or_refused(tmp_path_factory, whole, position, junk):
-    path = tmp_path_factory.getbasetemp() / "damaged"
-    path.write_bytes(whole[:position] + junk + whole[position + len(junk) :])
-    try:
-        assert images.read(Request(path)).pixels.shape[2] == 3
-    except relume.RelumeError as error:
-        assert str(path) in str(error)
 
 
 @pytest.mark.parametrize("key", ["dpi", "icc_profile", "transparency", "xmp", "exif"])

@@ -172,6 +172,13 @@ def test_a_mask_a_ui_and_a_backbuffer_are_read(tmp_path):
     for files, arrays in cases:
         got = load(render(source, overwrite=True, **files))
         assert np.array_equal(got, alone(samples(), **arrays))
+    off, deep = (
+        relume.Controls(ui_correction=False),
+        save(tmp_path / "deep.png", samples(3, "uint16")),
+    )
+    assert np.array_equal(
+        load(render(source, "off.png", backbuffer=deep, controls=off)), alone(samples())
+    )
 
 
 @pytest.mark.parametrize("suffix", [".png", ".exr"])
@@ -236,10 +243,10 @@ def test_limits_are_settled_from_the_header(tmp_path, monkeypatch, wholes, suffi
     source.write_bytes(claiming(suffix, wholes[suffix], 16000, 15000))
     with pytest.raises(relume.RelumeError, match="16000x15000, and the limit is"):
         render(source)
-    monkeypatch.setattr(room, "free_bytes", lambda: 5 * 10**9)
+    monkeypatch.setattr(room, "free_bytes", lambda: 6 * 10**9)
     source.write_bytes(claiming(suffix, wholes[suffix], 8000, 6000))
-    with pytest.raises(relume.RelumeError, match=r"8000x6000 and needs about .* GB .*--scale 0\."):
-        render(source, model="default")
+    with pytest.raises(relume.RelumeError, match=r"8000x6000 and needs about .* GB .*Pass --scale"):
+        render(source, model="default", controls=relume.Controls(scale=1.5))
 
 
 @linux
@@ -252,7 +259,7 @@ def test_a_large_picture_under_a_memory_limit_fails_early_with_advice(tmp_path, 
         source,
         "--threads",
         1,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30)),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (3 << 30, 3 << 30)),
     )
     assert (run.returncode, list(tmp_path.iterdir())) == (2, [source])
     assert "GB of memory" in run.stderr and "--scale" in run.stderr

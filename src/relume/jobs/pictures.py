@@ -95,7 +95,7 @@ class Pictures:
             explain(task.source, picture, settings, viewing)
         shown = self._shown(task, picture, format, viewing)
         scene, arguments = shown.pixels, self._guides.of_frame(task.number)
-        if settings.backbuffer:
+        if settings.backbuffer and settings.controls.ui_correction:
             if picture.count > 1:
                 raise RelumeError(f"{task.source} has several frames. Leave out --backbuffer.")
             finished = images.read(Request(path_for(settings.backbuffer, task.number)))

@@ -198,7 +198,7 @@ def _grey(samples: Array, space: Space, quality: int) -> bytes | None:
     if space.is_srgb if samples.dtype == np.uint8 else is_linear:
         flat = samples[..., 0] if samples.shape[2] == 1 else samples
         return bytes(imagecodecs.jpegxl_encode(flat, quality, lossless=quality == 100))
-    if space.is_srgb and (samples.dtype, samples.shape[2]) == (np.uint16, 1):
+    if space.is_srgb and samples.dtype == np.uint16 and samples.shape[2] == 1:
         return _encoded(samples, None, quality)
     _log.warning("This kind of grey is written to JPEG XL as three equal channels.")
     return None
