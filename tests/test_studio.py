@@ -45,9 +45,13 @@ def studio(tmp_path_factory):
         yield studio
 
 
+def client_of(studio):
+    return httpx.Client(base_url=f"{studio.address}api", timeout=PATIENCE, trust_env=False)
+
+
 @pytest.fixture(scope="module")
 def api(studio):
-    with httpx.Client(base_url=f"{studio.address}api", timeout=PATIENCE, trust_env=False) as client:
+    with client_of(studio) as client:
         yield client
 
 
@@ -340,14 +344,17 @@ def test_it_cleans_up_when_stopped_and_after_one_that_was_killed(tmp_path):
     clip = clips.write_clip(tmp_path / "long.mp4", [PICTURE] * 300)
     with running_studio(tmp_path) as studio:
         assert left and not left & studio.files()
-        with httpx.Client(
-            base_url=f"{studio.address}api", timeout=PATIENCE, trust_env=False
-        ) as api:
+        with (
+            client_of(studio) as api,
+            socket.create_connection(("127.0.0.1", studio.port)) as stalled,
+        ):
             path, _ = upload(api, clip.name, clip.read_bytes())
             export = api.post(f"{path}/export", json=order("MP4", scale=4)).json()
-            wait_for(api, export, lambda now: now["done"])
-        studio.process.send_signal(signal.SIGHUP)
-        assert studio.process.wait(PATIENCE) == 0
+            stalled.sendall(b"POST /api/items HTTP/1.1\r\nHost: localhost\r\n")
+            stalled.sendall(b"Content-Length: 9\r\n\r\n")
+            wait_for(api, export, lambda now: now["done"] > 1)
+            studio.process.send_signal(signal.SIGHUP)
+            assert studio.process.wait(PATIENCE) == 0
     assert list(tmp_path.iterdir()) == [clip]
 
 

@@ -148,6 +148,9 @@ def test_wipe_hold_edit_and_zoom_show_the_right_pixels(page):
     drag(page, (80, 48), (96, 48))  # at 16 times, by one pixel
     expect(page.locator("#zoom")).to_have_text("1600%")
     assert np.array_equal(shown(page, 32, 32), PICTURE[47:49, 78:80].repeat(16, 0).repeat(16, 1))
+    page.keyboard.type("2")
+    page.fill("#intensity", "0.5")  # now only what is in view is mixed
+    assert np.abs(shown(page, 2, 2) - rendered(intensity=0.5)[47:49, 78:80]).max() <= 1
 
 
 def test_three_sliders_need_no_network(page):

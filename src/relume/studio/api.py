@@ -179,7 +179,7 @@ class Api:
 
     async def _order(self, request: Request) -> Order:
         item, body = self._item(request), await Body.of(request)
-        self._models[model := body.get("model", str)]
+        self._models[model := body.get("model", str)]  # refused now, and not in the queue
         return Order(item, model, body.controls(), body.choice("format", item.source.targets))
 
     async def _command(self, request: Request) -> Response:

@@ -103,9 +103,11 @@ def serve(
             ws="none",
             proxy_headers=False,
             log_level="warning",
-            timeout_graceful_shutdown=2,
+            timeout_graceful_shutdown=1,
         )
         server = uvicorn.Server(config)
+        # Requests that are cut off by the user's Ctrl+C are no errors.
+        logging.getLogger("uvicorn.error").addFilter(lambda _: not server.should_exit)
         if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
             signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
         with contextlib.closing(api.exports):

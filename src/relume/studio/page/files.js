@@ -20,7 +20,7 @@ async function openFile(file, entry) {
       update({ uploads: state.uploads });
     });
     update({ items: [...state.items, item] });
-    item.notes.forEach(showNote);
+    for (const note of item.notes) showNote(note.includes(item.name) ? note : `${item.name}: ${note}`);
     return item;
   } catch (error) {
     showError(error);

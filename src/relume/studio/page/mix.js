@@ -17,23 +17,14 @@ const level = (value) => (value < 0 ? 0 : value > 255 ? 255 : value);
 const mixed = (before, edit, broad, { scale, detail, spread }) =>
   level(before + detail * (level(before + scale * edit) - before) + spread * broad);
 
-/** The result's red, green and blue at one pixel. */
-export function mixPixel(before, layers, controls, index) {
-  const weights = gains(layers, controls);
-  return [0, 1, 2].map((channel) => {
-    const at = 3 * index + channel;
-    return Math.round(mixed(before.data[4 * index + channel], layers.edit[at], layers.broad[at], weights));
-  });
-}
-
-/** Fills the ImageData `target` from every `step`th pixel of the frame. */
-export function mixInto(target, before, layers, controls, { step, editOnly }) {
+/** Fills the ImageData `target` from every `step`th pixel of the frame, from `left` and `top` on. */
+export function mixInto(target, { before, layers, controls }, { left, top, step = 1, editOnly = false }) {
   const weights = gains(layers, controls);
   const [output, input, { edit, broad }] = [target.data, before.data, layers];
-  const { width, height } = before;
-  let to = 0;
-  for (let y = 0; y < height; y += step) {
-    for (let index = y * width, end = index + width; index < end; index += step, to += 4) {
+  const { width, height } = target;
+  for (let row = 0, to = 0; row < height; row++) {
+    const first = (top + row * step) * before.width + left;
+    for (let index = first; index < first + width * step; index += step, to += 4) {
       for (let channel = 0; channel < 3; channel++) {
         const old = input[4 * index + channel];
         const at = 3 * index + channel;
@@ -43,4 +34,5 @@ export function mixInto(target, before, layers, controls, { step, editOnly }) {
       output[to + 3] = input[4 * index + 3];
     }
   }
+  return target;
 }

@@ -3,7 +3,7 @@
 import { beginStroke } from "./brush.js";
 import { $ } from "./dom.js";
 import { clamp } from "./format.js";
-import { mixPixel } from "./mix.js";
+import { mixInto } from "./mix.js";
 import { current, state, update, watch } from "./state.js";
 import { fit, onPicture, onStage, pan, placement, visible, zoomActual, zoomBy } from "./view.js";
 
@@ -44,12 +44,12 @@ function painting(first) {
 }
 
 function pixelText() {
-  const { before, layers, controls } = state;
+  const { before, layers } = state;
   const [x, y] = onPicture(hover).map(Math.floor);
   if (x < 0 || y < 0 || x >= before.width || y >= before.height) return "";
   const index = y * before.width + x;
   const values = [before.data.subarray(4 * index, 4 * index + 3)];
-  if (layers) values.push(mixPixel(before, layers, controls, index));
+  if (layers) values.push(mixInto(new ImageData(1, 1), state, { left: x, top: y }).data.subarray(0, 3));
   return `${x}, ${y}      ${values.map((rgb) => rgb.join("  ")).join("   →   ")}`;
 }
 
