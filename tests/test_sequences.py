@@ -217,3 +217,12 @@ def test_history_stops_where_the_data_window_moves(tmp_path):
         light = planes("", "RGB", frame(0) / np.float32(255))
         save_exr(tmp_path / f"f{number}.exr", light, dataWindow=window)
     assert np.array_equal(*outputs(render(tmp_path / "f%d.exr", "o%d.exr"), (0, 1)))
+
+
+@pytest.mark.parametrize(("stored", "cause"), [((0, 0), "all zero"), ((-7, 9), "does not fit")])
+def test_motion_from_another_shot_is_caught(tmp_path, caplog, stored, cause):
+    source = pngs(tmp_path)
+    for number in (2, 3) if any(stored) else ():
+        save(tmp_path / f"f{number:04}.png", frame(0))
+    render(source, "o%d.png", motion=flos(tmp_path, vectors(*stored)))
+    assert cause in caplog.text

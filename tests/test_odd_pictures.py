@@ -1,0 +1,164 @@
+"""The rarer things that picture files say, each in the smallest file that says it."""
+
+import struct
+
+import numpy as np
+import pytest
+import tifffile
+from pictures import P3, SRGB, ZERO, chunk, converted, load, render, samples, save, with_chunks
+from PIL import Image, ImageOps
+
+import relume
+from relume.media import colour, display, images
+from relume.media.formats import heif_items
+from relume.media.picture import Request, to_float
+
+PICTURE = Image.fromarray(samples())
+P3_AS_SRGB = converted(samples(), P3, SRGB) / 255
+
+
+def assert_shown_as(source, want, tolerance=0.01):
+    """Before rendering, and after it in its own format and in another."""
+    for path in (source, *(render(source, name, controls=ZERO) for name in (None, "other.tif"))):
+        assert abs(to_float(display.preview(path)) - want).mean() < tolerance, path.name
+
+
+def test_a_png_with_its_own_primaries(tmp_path):
+    points = [round(1e5 * value) for value in (*colour.DISPLAY_P3[6:], *colour.DISPLAY_P3[:6])]
+    PICTURE.save(tmp_path / "in.png")
+    source = with_chunks(tmp_path / "in.png", chunk(b"cHRM", struct.pack(">8I", *points)))
+    assert_shown_as(source, P3_AS_SRGB)
+
+
+def test_a_png_s_background_outlives_its_palette(tmp_path, caplog):
+    image = PICTURE.quantize(4)
+    image.save(source := tmp_path / "in.png")
+    data = source.read_bytes()
+    place = data.index(b"IDAT") - 4
+    source.write_bytes(data[:place] + chunk(b"bKGD", b"\2") + chunk(b"prIV", b"x") + data[place:])
+    output = render(source).read_bytes()
+    assert chunk(b"bKGD", struct.pack(">3H", *image.getpalette()[6:9])) in output
+    assert b"prIV" not in output and "prIV" in caplog.text  # it is marked as unsafe to copy
+
+
+def test_an_unreadable_profile_is_kept_and_named(tmp_path, caplog):
+    PICTURE.save(tmp_path / "in.png", icc_profile=b"junk" * 50)
+    assert Image.open(render(tmp_path / "in.png")).info["icc_profile"] == b"junk" * 50
+    assert "unreadable" in caplog.text
+
+
+def test_a_turn_that_only_xmp_states(tmp_path):
+    exif = Image.Exif()
+    exif[0x013B] = "An artist"
+    PICTURE.save(tmp_path / "in.jpg", exif=exif, xmp=b'<a tiff:Orientation="6"/>', quality=100)
+    with Image.open(render(tmp_path / "in.jpg", "out.png")) as output:
+        assert output.getexif()[0x013B] == "An artist"
+        assert ImageOps.exif_transpose(output).size == (16, 24)
+    assert display.preview(render(tmp_path / "in.jpg", "out.jxr")).shape[:2] == (24, 16)
+    assert b'Orientation="1"' in (tmp_path / "out.jxr").read_bytes()
+
+
+def test_a_turned_jpeg_xr(tmp_path):
+    source = save(tmp_path / "in.jxr", samples())
+    entry, data = struct.pack("<HHI", 0xBC02, 4, 1), source.read_bytes()
+    source.write_bytes(data.replace(entry + bytes(4), entry + (4).to_bytes(4, "little")))
+    assert_shown_as(source, np.rot90(samples(), -1) / 255, 1e-6)
+
+
+def test_a_radiance_file_stored_from_the_bottom(tmp_path):
+    source = save(tmp_path / "in.hdr", samples(3, "float32"))
+    want = display.preview(source)[::-1]
+    source.write_bytes(source.read_bytes().replace(b"-Y 16", b"+Y 16"))
+    assert_shown_as(source, want)
+
+
+def test_a_cropped_avif(tmp_path):
+    source = save(tmp_path / "in.avif", samples())
+    container = heif_items.parse(source.read_bytes())
+    aperture = struct.pack(">8i", 20, 1, 10, 1, -2, 1, 3, 1)  # its size, and its centre's offset
+    container.items[container.primary].properties.append((b"clap", aperture, True))
+    source.write_bytes(heif_items.build(container))
+    assert_shown_as(source, samples()[6:, :20] / 255, 1e-6)
+
+
+def test_a_calibrated_bmp(tmp_path):
+    source = save(tmp_path / "in.bmp", samples())
+    data = source.read_bytes()
+    points = [0.4866, 0.229, 0, 0.2657, 0.6917, 0.0451, 0.1982, 0.0793, 1.0439]  # Display P3's
+    more = struct.pack("<20x9i3I", *(int(2**30 * v) for v in points), *[int(2.2 * 2**16)] * 3)
+    source.write_bytes(data[:10] + struct.pack("<II", 122, 108) + data[18:54] + more + data[54:])
+    assert_shown_as(source, P3_AS_SRGB)
+
+
+def test_a_gif_with_a_profile(tmp_path):
+    PICTURE.save(source := tmp_path / "in.gif")
+    data, want = source.read_bytes(), converted(load(source)[..., :3].copy(), P3, SRGB) / 255
+    parts = b"".join(
+        bytes([len(P3[i : i + 255])]) + P3[i : i + 255] for i in range(0, len(P3), 255)
+    )
+    place = 13 + (6 << (data[10] & 7))
+    source.write_bytes(data[:place] + b"!\xff\x0bICCRGBG1012" + parts + b"\0" + data[place:])
+    assert_shown_as(source, want)
+
+
+def test_a_gif_whose_frames_add_up_to_many_colours(tmp_path):
+    first = np.asarray(PICTURE.quantize(255).convert("RGB"))
+    second = first.copy()
+    second[4:10, 4:12] = np.arange(48).reshape(6, 8, 1) * (5, 0, 1)
+    pixels = [Image.fromarray(frame) for frame in (first, second)]
+    pixels[0].save(tmp_path / "in.png", save_all=True, append_images=pixels[1:], duration=50)
+    with Image.open(render(tmp_path / "in.png", "out.gif", controls=ZERO)) as output:
+        output.seek(1)
+        assert np.array_equal(output.convert("RGB"), second)
+
+
+def test_premultiplied_integers(tmp_path):
+    pixels = np.full((8, 8, 4), (50, 25, 10, 102), np.uint8)
+    tifffile.imwrite(tmp_path / "in.tif", pixels, photometric="rgb", extrasamples=[1])
+    assert np.array_equal(tifffile.imread(render(tmp_path / "in.tif", controls=ZERO)), pixels)
+    straight = load(render(tmp_path / "in.tif", "out.png", controls=ZERO))
+    assert abs(straight[0, 0] - np.array([125, 62.5, 25, 102])).max() <= 0.5
+    assert display.preview(tmp_path / "in.tif")[0, 0] * 255 == pytest.approx(straight[0, 0], abs=1)
+
+
+def test_content_credentials_are_not_carried_to_other_pixels(tmp_path, caplog):
+    PICTURE.save(source := tmp_path / "in.jpg")
+    data = source.read_bytes()
+    source.write_bytes(data[:20] + b"\xff\xeb\0\x08JPc2pa" + data[20:])
+    assert b"c2pa" not in render(source).read_bytes()
+    assert "content credentials" in caplog.text
+
+
+def test_a_comment_crosses_formats(tmp_path):
+    PICTURE.save(path := tmp_path / "in.jpg", comment="фото".encode())
+    for suffix in (".png", ".gif", ".tif", ".exr"):
+        path = render(path, f"out{suffix}")
+    assert images.read(Request(path)).metadata.comment.decode() == "фото"
+
+
+def test_what_cannot_be_done_is_refused_with_advice(tmp_path):
+    tifffile.imwrite(tmp_path / "raw", samples(), extratags=[(50706, "B", 4, (1, 4, 0, 0), False)])
+    PICTURE.convert("LAB").save(tmp_path / "lab", "TIFF")
+    (tmp_path / "moving").write_bytes(b"\xff\x0a\x41\x04\x01" + bytes(20))
+    Image.new("RGB", (8192, 1)).save(tmp_path / "wide", "PNG")
+    causes = {"raw": "raw file", "lab": "CIELAB", "moving": "animated JPEG XL", "wide": "16,383"}
+    for name, cause in causes.items():
+        with pytest.raises(relume.RelumeError, match=cause):
+            render(tmp_path / name, "out.webp", compare="side")
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [
+        ("compare", "above"),
+        ("exposure", float("nan")),
+        ("primaries", "rgb"),
+        ("quality", 0),
+        ("mask", 3),
+        ("controls", {}),
+        ("start", 1),
+    ],
+)
+def test_a_bad_option_is_named(tmp_path, option, value):
+    with pytest.raises(relume.RelumeError, match=option):
+        render(save(tmp_path / "in.png", samples()), **{option: value})
