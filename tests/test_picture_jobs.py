@@ -191,6 +191,11 @@ def test_compare_puts_the_input_on_the_left(tmp_path, suffix):
     assert np.array_equal(wipe[:, 12:], after[:, 12:])
 
 
+def test_compare_needs_no_value(folder):
+    assert relume_command("render", folder / "0.png", "--compare", "--threads", 1).returncode == 0
+    assert load(folder / "0.relume.png").shape == (16, 48, 3)
+
+
 def test_a_mask_and_compare_reach_a_clip(tmp_path):
     source = write_clip(tmp_path / "in.mkv", pan(2), **LOSSLESS)
     height, width = pictures_of(source)[0].shape[:2]

@@ -1,5 +1,6 @@
 """`relume render`"""
 
+import itertools
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -55,6 +56,14 @@ class HdrFlags:
     ocio: str | None = None
 
 
+def with_layout(words: list[str]) -> list[str]:
+    """A bare --compare means `side`. Cyclopts's optional values would swallow the input."""
+    return [
+        "--compare=side" if word == "--compare" and following.startswith("-") else word
+        for word, following in itertools.pairwise([*words, "-"])
+    ]
+
+
 def render(
     input: Path,
     /,
@@ -80,7 +89,7 @@ def render(
         input: A picture, a video, a folder of pictures, or a pattern such as shot/f%04d.exr.
         output: Where to write. By default NAME.relume.EXT, beside the input.
         model: A shipped model's name, or any weights that `relume inspect` reads.
-        compare: Write before and after in one picture: side or wipe.
+        compare: Write before and after in one picture: side (also with no value) or wipe.
         quality: For lossy formats: 1 to 100. 100 is lossless where the format can be.
         device: auto, cpu, or a PyTorch device such as cuda.
         backend: auto, native, triton or torch.
