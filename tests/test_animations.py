@@ -4,11 +4,12 @@ import itertools
 
 import numpy as np
 import pytest
-from pictures import MODEL, ZERO, render
+from pictures import MODEL, ZERO, chunk, render, with_chunks
 from PIL import Image, ImageSequence
 from support import scenery
 
 import relume
+from relume.media import display
 
 SUFFIXES = [".gif", ".webp", ".png", ".avif"]
 DELAYS = [40, 100, 20, 500]
@@ -78,6 +79,13 @@ def test_an_edited_gif_is_close_to_its_full_colours(tmp_path):
     gif, full = (played(render(source, name))[0] for name in ("out.gif", "out.png"))
     assert np.array_equal(gif[..., 3], full[..., 3])
     assert abs(gif - full.astype(int)).mean() < 5
+
+
+def test_an_hdr_animation_is_tone_mapped_for_avif(tmp_path, caplog):
+    source = with_chunks(animation(tmp_path / "in.png"), chunk(b"cICP", bytes([9, 16, 0, 1])))
+    first = played(render(source, "out.avif", controls=ZERO))[0][0]
+    assert abs(first[..., :3] - 255 * display.preview(source)).mean() < 3
+    assert "tone-mapped" in caplog.text
 
 
 def test_frames_are_never_dropped(tmp_path):

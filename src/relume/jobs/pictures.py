@@ -110,10 +110,8 @@ class Pictures:
     def render(self, work: Work) -> Work:
         picture = work.shown.picture
         # A data window that moves shifts every pixel, in a way that no vector tells.
-        follows, self._origin = (
-            work.follows and self._origin in (None, picture.origin),
-            picture.origin,
-        )
+        follows = work.follows and self._origin in (None, picture.origin)
+        self._origin = picture.origin
         arguments = {"motion": self._settings.estimation if follows else None, **work.arguments}
         work.rendered = self._renderer.render(
             work.scene,

@@ -43,6 +43,8 @@ def check_fits(picture: Picture, size: tuple[int, int], format: Format, name: ob
 
 
 def keeps_hdr(picture: Picture, format: Format) -> bool:
+    if format is formats.AVIF and picture.count > 1:
+        return False  # its animations are written with 8 bits
     return bool(format.floats) or ("codes" in format and not picture.space.is_linear)
 
 
