@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from conformance import synthetic
 from hypothesis import settings
@@ -5,10 +7,21 @@ from support import INSTRUCTION_SETS
 
 from relume.weights import records
 
+# Tests run alike on every machine: on the CPU, with Triton in its interpreter. Triton reads this
+# when it is first imported, which PyTorch may do at any time.
+os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+
 settings.register_profile(
     "relume", derandomize=True, deadline=None, database=None, max_examples=150
 )
 settings.load_profile("relume")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_gpu():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("relume.engines.choice.find_gpu", lambda: None)
+        yield
 
 
 @pytest.fixture(params=INSTRUCTION_SETS)

@@ -11,11 +11,21 @@ def is_installed(module: str) -> bool:
     return importlib.util.find_spec(module) is not None
 
 
+def install_command(extra: str) -> str:
+    return f'pip install ".[{extra}]"'
+
+
 def require(extra: str, *modules: str) -> None:
     """Raise an error with the install command unless all of `modules` can be imported."""
     missing = [name for name in modules if not is_installed(name)]
     if missing:
         raise RelumeError(
             f"This needs {', '.join(missing)}, from Relume's '{extra}' extra. "
-            f'Install it by running this in a clone of Relume: pip install ".[{extra}]"'
+            f"Install it by running this in a clone of Relume: {install_command(extra)}"
         )
+
+
+def first_line(error: BaseException) -> str:
+    """Enough of another library's error to show in one of our messages."""
+    line = str(error).strip().partition("\n")[0]
+    return line if isinstance(error, RelumeError) else f"{type(error).__name__}: {line[:300]}"

@@ -4,14 +4,15 @@ import os
 from typing import cast
 
 from relume.engines.base import Engine
+from relume.engines.choice import best_engine
 from relume.engines.cores import usable_cores
-from relume.errors import RelumeError, require
+from relume.errors import RelumeError
 from relume.limits import MAX_THREADS
 from relume.weights.load import load_model
 from relume.weights.model import PRECISIONS, Model, Precision
 
 ModelSource = Model | str | os.PathLike[str]
-_BACKENDS = ("auto", "native", "torch")
+_BACKENDS = ("auto", "native", "torch", "triton")
 EXACT_PRECISIONS = ("exact", "exact-blackwell")  # as an RTX 40 sums, and as an RTX 50 does
 
 
@@ -27,7 +28,7 @@ def create_engine(
     precision: str | None = None,
     threads: int | None = None,
 ) -> Engine:
-    """Prepare a model to run. By default: natively, in its own precision, on all cores."""
+    """Prepare a model to run. By default: on the fastest engine here, in its own precision."""
     if backend not in _BACKENDS:
         raise RelumeError(f"There is no backend {backend!r}. Choose from {', '.join(_BACKENDS)}.")
     if precision not in (None, *PRECISIONS, *EXACT_PRECISIONS):
@@ -36,12 +37,11 @@ def create_engine(
     threads = usable_cores() if threads is None else threads
     if not isinstance(threads, int) or not 1 <= threads <= MAX_THREADS:
         raise RelumeError(f"threads is {threads!r}. Give a whole number from 1 to {MAX_THREADS}.")
-    device = "cpu" if device == "auto" else device
-    if backend == "native" and device != "cpu":
+    device = str(device)  # it may be a torch.device
+    if backend == "native" and device not in ("auto", "cpu"):
         raise RelumeError(f"The native backend runs on the CPU. For {device!r}, choose 'torch'.")
-    on_torch = backend == "torch" or device != "cpu"
     if precision in EXACT_PRECISIONS:
-        if on_torch:
+        if backend not in ("auto", "native") or device not in ("auto", "cpu"):
             raise RelumeError(
                 f"Only the native backend has {precision} precision, on the CPU. Leave the backend "
                 "and device out, or choose fp8."
@@ -50,12 +50,6 @@ def create_engine(
 
         return ExactEngine(as_model(model), precision, threads)
     model = as_model(model)
-    rounding = cast(Precision, precision or model.precision)
-    if on_torch:
-        require("torch", "torch")
-        from relume.engines.torch.engine import TorchEngine
-
-        return TorchEngine(model, rounding, threads, device)
-    from relume.engines.native.engine import NativeEngine
-
-    return NativeEngine(model, rounding, threads)
+    return best_engine(
+        model, cast(Precision, precision or model.precision), threads, backend, device
+    )

@@ -29,11 +29,15 @@ if TYPE_CHECKING:
 _log = logging.getLogger("relume")
 
 
-def _pixels_for(engine: Engine) -> Pixels:
+def _pixels_for(engine: Engine, *, checked: bool) -> Pixels:
     if engine.precision in EXACT_PRECISIONS:
         return exact.ExactPixels(engine)
     if isinstance(engine, NativeEngine):
         return NativePixels(engine)
+    if engine.backend == "triton":
+        from relume.frame.triton import TritonPixels, checked_pixels
+
+        return checked_pixels(engine) if checked else TritonPixels(engine)  # type: ignore[arg-type]
     from relume.frame.tensors import TensorPixels
 
     return TensorPixels(engine)
@@ -85,7 +89,7 @@ class Renderer:
             )
         self.model_name, self._blend_scale, self._seed = model.name, model.blend_scale, seed
         self._trained, self._exact = model.controls, engine.precision in EXACT_PRECISIONS
-        self._pixels, self.home = _pixels_for(engine), _home_of(engine)
+        self._pixels, self.home = _pixels_for(engine, checked=backend == "auto"), _home_of(engine)
         self._warned: set[str] = set()
         self._past: Past | None = None
 

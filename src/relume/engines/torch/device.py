@@ -50,10 +50,14 @@ def check_device(device: str) -> torch.device:
     return probe.device
 
 
+def _is_cuda(place: torch.device) -> bool:
+    return place.type == "cuda"  # as ROCm also calls itself
+
+
 class Device:
     def __init__(self, name: str, threads: int) -> None:
         self.place, self._threads = check_device(name), threads
-        self.is_cuda = self.place.type == "cuda"  # as ROCm also calls itself
+        self.is_cuda = _is_cuda(self.place)
         self._api: Any = torch.cuda if self.is_cuda else torch.cpu
         where = {"device": self.place} if self.is_cuda else {}
         self._work, self._up, self._down = (self._api.Stream(**where) for _ in range(3))

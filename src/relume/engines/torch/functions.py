@@ -27,10 +27,19 @@ def unrounded(x: Tensor) -> Tensor:
     return x
 
 
+def nearest_e4m3(x: Tensor) -> Tensor:
+    """For -448..448 without the type: adding 1.5 * 2**20 times x's power of two rounds the rest."""
+    exponent = (x.float().view(torch.int32) & 0x7F800000).clamp(min=0x3C800000)  # from 2**-6 up
+    big = (exponent + 0x0A400000).view(torch.float32)
+    return ((x + big) - big).to(x.dtype)
+
+
 def round_e4m3(x: Tensor) -> Tensor:
     """The nearest E4M3 value, saturating. Gradients pass straight through the rounding."""
     x = x.clamp(-448, 448)
-    return x.detach().to(torch.float8_e4m3fn).to(x.dtype) + (x - x.detach())
+    value = x.detach()  # Apple's GPUs have no FP8 types
+    rounded = nearest_e4m3(value) if x.is_mps else value.to(torch.float8_e4m3fn).to(x.dtype)
+    return rounded + (x - value)
 
 
 def cubic(v: Tensor) -> Tensor:

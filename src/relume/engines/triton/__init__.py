@@ -1,0 +1,1 @@
+"""Fused kernels for NVIDIA and AMD GPUs. Needs the `gpu` extra."""

@@ -1,0 +1,135 @@
+"""Walking the plan on Triton's kernels."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+import triton
+from torch import Tensor
+
+from relume.engines.base import FrameInputs
+from relume.engines.torch.engine import DeviceEngine
+from relume.engines.triton import tuning
+from relume.engines.triton.buffers import Buffers
+from relume.engines.triton.launch import Launch, Tiles
+from relume.engines.triton.notes import Notes
+from relume.engines.triton.packing import Weights, pack_block
+from relume.engines.triton.program import BlockProgram
+from relume.engines.triton.sources import Source, frame_source
+from relume.engines.triton.targets import INTERPRETER, Target
+from relume.engines.triton.tiles import candidates
+from relume.errors import RelumeError
+from relume.network.geometry import Size, field_size
+from relume.network.plan import Block, blocks_of, make_plan
+from relume.weights.model import Model, Precision
+
+_TUNED_AT = Size(1920, 1080)
+
+
+def target_of(place: torch.device) -> Target:
+    """With `place` as the current device."""
+    if triton.knobs.runtime.interpret:
+        return INTERPRETER
+    if place.type != "cuda":
+        raise RelumeError(
+            f"The triton backend needs an NVIDIA or AMD GPU, and the device is {place.type!r}. "
+            "Choose another backend, or run `relume doctor` to see what is missing."
+        )
+    driver = triton.runtime.driver.active
+    found = driver.get_current_target()
+    if found.backend == "cuda" and found.arch < 80:
+        raise RelumeError(
+            f"The triton backend needs compute capability 8.0 (RTX 30 or A100) or more, and this "
+            f"GPU has {found.arch / 10}. Choose the torch backend."
+        )
+    shared = driver.utils.get_device_properties(place.index)["max_shared_mem"]
+    return Target(f"sm_{found.arch}" if found.backend == "cuda" else found.arch, shared)
+
+
+def shapes_of(weights: Iterable[Weights], buffers: Buffers, frame: Size) -> dict[str, Launch]:
+    """One launch of each shape, for a black frame."""
+    colour = buffers.head.new_zeros((frame.height, frame.width, 3), dtype=torch.float32)
+    source = frame_source(FrameInputs(colour))  # type: ignore[arg-type]
+    return {
+        launch.shape: launch
+        for block, packed in zip(buffers.plan.blocks, weights, strict=True)
+        for launch in BlockProgram(block, packed, buffers).launches(source)
+    }
+
+
+class TritonEngine(DeviceEngine):
+    backend = "triton"
+    precision: Precision
+
+    def __init__(self, model: Model, precision: Precision, threads: int, device: str) -> None:
+        super().__init__(model, precision, threads, device)
+        place = self.home.place
+        with self.home.working(f"the weights of {model.name}"):
+            self.target = target = target_of(place)
+            self._operand = target.operand(precision)
+            gpu = torch.cuda.get_device_name(place) if self.home.is_cuda else None
+            self.notes = Notes(gpu, target, self._operand)
+            self._weights = [
+                pack_block(model, block, precision, target, place)
+                for block in blocks_of(model.layout)
+            ]
+            self.tiles = self._choose_tiles()
+        self._buffers: Buffers | None = None
+        self._replay: Callable[[], None] | None = None
+
+    def make_buffers(self, field: Size, place: torch.device | None = None) -> Buffers:
+        plan = make_plan(self.layout, field)
+        return Buffers(plan, self.target, self.precision, place or self.home.place)
+
+    def _shapes(self, place: torch.device) -> dict[str, Launch]:
+        buffers = self.make_buffers(field_size(self.layout, _TUNED_AT), place)
+        return shapes_of(self._weights, buffers, _TUNED_AT)
+
+    def _choose_tiles(self) -> dict[str, Tiles]:
+        options = {
+            shape: candidates(launch, self.target, self._operand.itemsize)
+            for shape, launch in self._shapes(torch.device("meta")).items()
+        }
+        if self.target == INTERPRETER:
+            return {shape: tiles[0] for shape, tiles in options.items()}
+        known = tuning.remembered(options, self.notes)
+        if known.keys() == options.keys():
+            return known
+        new = [
+            launch for shape, launch in self._shapes(self.home.place).items() if shape not in known
+        ]
+        return known | tuning.tune(new, options, self.notes, self.home, self.threads)
+
+    def run_frame(self, frame: FrameInputs) -> Tensor:
+        """As `run_tensor`, from a frame's tensors. The lanes are made window by window."""
+        return self._walk(field_size(self.layout, frame.size), frame_source(frame))
+
+    def run_tensor(self, lanes: Tensor) -> Tensor:
+        return self._walk(Size(lanes.shape[1], lanes.shape[0]), Source(lanes.contiguous()))
+
+    def run_block(self, block: Block, buffers: Buffers, source: Source) -> None:
+        for launch in BlockProgram(block, self._weights[block.index], buffers).launches(source):
+            launch.run(self.tiles[launch.shape])
+
+    def _walk(self, field: Size, source: Source) -> Tensor:
+        """The first block reads the caller's tensors and controls, so only the rest is a graph.
+
+        It is recorded at a size's second frame: stills need none, and the first loads the kernels.
+        """
+        buffers, is_new = self._buffers, False
+        if buffers is None or buffers.plan.field != field:
+            buffers = self._buffers = self._replay = None  # free the old before making the new
+            buffers, is_new = self.make_buffers(field), True
+        first, *others = buffers.plan.blocks
+
+        def rest() -> None:
+            for block in others:
+                self.run_block(block, buffers, Source(None))
+
+        self.run_block(first, buffers, source)
+        if is_new:
+            rest()
+            self._buffers = buffers
+        else:
+            self._replay = self._replay or self.home.recorded(rest)
+            self._replay()
+        return buffers.head

@@ -1,0 +1,42 @@
+"""Every kernel, compiled ahead of time. `benchmarks/gpu_compile.py` does so for every shape."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton", reason="Triton has wheels only for Linux")
+
+from relume.engines.triton.targets import TESTED
+
+NETWORK = {"window_block", "window_head", "global_heads", "global_attention"}
+NETWORK |= {"linear", "branches", "enter", "leave"}
+PIXELS = {"to_colour", "reproject", "blend_history", "apply_edit"}
+INSTRUCTIONS = {
+    "sm_80": "mma f16",
+    "sm_89": "mma e4m3",
+    "sm_90": "wgmma e4m3",
+    "sm_120": "mma e4m3",
+    "gfx942": "mfma fp8",
+    "gfx1100": "wmma f16",
+}
+
+
+@pytest.mark.parametrize("target", TESTED)
+def test_every_kernel_compiles(target, record_property):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, Path(__file__).with_name("offline_gpu.py"), target]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stderr[-3000:]
+    reports = json.loads(done.stdout)
+    assert {shape.split()[0] for shape in reports} == NETWORK | PIXELS
+    for shape, report in reports.items():
+        record_property(shape, report)
+        assert report["shared_bytes"] <= TESTED[target].shared_bytes, shape
+        assert shape.split()[0] in PIXELS or INSTRUCTIONS[target] in report["tensor_core"], shape
+        # Only the widest fused block is short of registers.
+        allowed = 512 if shape.startswith("window_block") else 0
+        assert TESTED[target].is_amd or report["spilled_bytes"] <= allowed, shape
