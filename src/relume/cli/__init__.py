@@ -7,7 +7,7 @@ import sys
 
 from cyclopts import App, CycloptsError, Parameter
 
-from relume.cli import bench, convert, eval, inspect, pairs, render, studio, train
+from relume.cli import bench, convert, doctor, eval, inspect, pairs, render, studio, train
 from relume.cli.console import say, show_warnings
 from relume.errors import RelumeError
 
@@ -31,6 +31,7 @@ app.command(studio.studio, sort_key=0)
 app.command(inspect.inspect, sort_key=1)
 app.command(convert.convert, sort_key=2)
 app.command(bench.bench, sort_key=3)
+app.command(doctor.doctor, sort_key=3)
 app.command(pairs.pairs, sort_key=4)
 app.command(train.train, sort_key=5)
 app.command(eval.eval, sort_key=6)
