@@ -33,7 +33,7 @@ def test_a_version_1_recipe_still_opens():
 def test_a_recipe_is_read_as_people_save_it(tmp_path, encoding):
     (tmp_path / "Mine.safetensors").touch()
     text = (
-        '# café\r\nStart = "Mine.safetensors"\r\nlearning-rate=1e-4\r\nLAYOUT = "NVIDIA-31"\r\n'
+        '# café\r\nStart = "Mine.safetensors"\r\nlearning-rate=\xa01e-4\r\nLAYOUT = "NVIDIA-31"\r\n'
     )
     (tmp_path / "r.toml").write_bytes(text.encode(encoding))
     start = str((tmp_path / "Mine.safetensors").resolve())
@@ -51,6 +51,7 @@ def test_a_recipe_is_read_as_people_save_it(tmp_path, encoding):
         ('base = "defualt"', "Did you mean 'default'"),
         ("version = 2", "Upgrade"),
         ("steps: 5", "not TOML"),
+        ("# steps = 5", "sets nothing"),
         ("[layout]\npatch = 2", "Invalid layout"),
     ],
 )

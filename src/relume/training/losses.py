@@ -52,7 +52,8 @@ def energy(edit: Tensor, wanted: Tensor) -> Tensor:
         squares = band.diff(dim=1)[:, :, 1:].square() + band.diff(dim=2)[:, 1:].square()
         return (_shrink(squares, min(8, *squares.shape[1:3])) + 1e-5).sqrt()
 
-    return sum((contrast(edit, f) - contrast(wanted, f)).abs().mean() for f in (1, 2, 4)) / 3
+    bands = [(contrast(edit, f) - contrast(wanted, f)).abs().mean() for f in (1, 2, 4)]
+    return torch.stack(bands).mean()
 
 
 def guidance(guess: Tensor, guides: Tensor, guided: Tensor) -> Tensor:

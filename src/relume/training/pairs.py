@@ -120,8 +120,8 @@ class PairSet:
 
     def layer(self, split: str, layer: str, name: str) -> Array | None:
         """[H, W, 3] uint8, or [H, W, 2] float32 for motion. None if the pair lacks the layer."""
-        path = self.path(split, layer, name)
-        return path and (_read_motion if layer == "motion" else read_picture)(path)
+        read = _read_motion if layer == "motion" else read_picture
+        return read(path) if (path := self.path(split, layer, name)) else None
 
     def pictures(self, split: str, layer: str) -> dict[str, Array]:
         listing = self._listing(split, layer)

@@ -145,7 +145,9 @@ def trainable_network(layout: Layout, start: Model | None, *, fp8: bool) -> Netw
         _randomise(step, idle=start is not None)
         for name in step.block.shapes():
             form, value = _form(step, name), inherited.get(step.block.key(name))
-            forms = [form] if form else [_Rounded()] if fp8 and name in FP8_MATRICES else []
+            forms = [form] if form else []
+            if fp8 and name in FP8_MATRICES:
+                forms.append(_Rounded())
             if value is not None and form:
                 getattr(step, name).zero_()
                 forms.append(_Plus(torch.tensor(value)))

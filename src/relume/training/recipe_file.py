@@ -27,10 +27,12 @@ def _named(name: object, choices: dict[str, T], kind: str) -> T:
 def from_toml(text: str, folder: Path) -> Recipe:
     """Paths in it start at `folder`."""
     try:
-        written = tomllib.loads(re.sub(r"\r+\n?", "\n", text))
+        written = tomllib.loads(re.sub(r"\r+\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " "))
         repr(written)  # a number that is too long to show in a message fails here
     except (ValueError, RecursionError) as error:
         raise RelumeError(f"It is not TOML: {error}. Write lines such as steps = 1000.") from error
+    if not written:
+        raise RelumeError("It sets nothing. Write lines such as steps = 1000.")
     table: dict[str, Any] = {}
     for key, value in written.items():
         if (name := _named(key.replace("-", "_"), {k: k for k in _KEYS}, "key")) in table:
@@ -44,8 +46,8 @@ def from_toml(text: str, folder: Path) -> Recipe:
     elif layout is not None:
         table["layout"] = _named(layout, LAYOUTS, "layout")
     for key in ("start", "teacher", "feature_model"):
-        if isinstance(name := table.get(key), str) and name and os.path.exists(folder / name):  # noqa: PTH110
-            table[key] = str((folder / name).resolve())
+        if isinstance(path := table.get(key), str) and path and os.path.exists(folder / path):  # noqa: PTH110
+            table[key] = str((folder / path).resolve())
     return dataclasses.replace(base, **table)
 
 

@@ -51,12 +51,14 @@ def _motion(rng: Generator, true: Array) -> Array:
 class Sampler:
     def __init__(self, data: Dataset, recipe: Recipe, team: Team) -> None:
         self._data, self._recipe, self._team = data, recipe, team
-        self._teacher = Renderer(recipe.teacher, threads=1) if recipe.teacher else None
+        self._teacher = (
+            Renderer(recipe.teacher, device="cpu", threads=1) if recipe.teacher else None
+        )
         self._shots: list[_Shot] = []
 
     def _new_shot(self, rng: Generator, side: int, moving: bool) -> _Shot:
         data = self._data
-        first = rng.choice(data.clips) if moving and data.clips else rng.integers(len(data.entries))
+        first = int(rng.choice(data.clips if moving and data.clips else len(data.entries)))
         last = first + 1
         while moving and last - first < self._recipe.frames and data.continues(last):
             last += 1

@@ -17,7 +17,7 @@ _STOPS = (0, 0.25, 0.5, 0.75, 1)
 def flicker(renderer: Renderer, picture: Array, pace: int) -> float:
     """The mean change in levels from frame to frame, as a view pans `pace` pixels a frame."""
     width = picture.shape[1] - pace * _FRAMES
-    motion = np.zeros((len(picture), width, 2), np.float32) + np.float32([pace, 0])
+    motion = np.full((len(picture), width, 2), (pace, 0), np.float32)
     outputs = [
         renderer.render(picture[:, pace * n : pace * n + width], motion=motion, reset=n == 0)
         for n in range(_FRAMES)

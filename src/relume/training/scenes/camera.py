@@ -38,7 +38,8 @@ class Camera:
         return self.focal * seen[..., :2] / np.maximum(seen[..., 2:], 1e-3)
 
     def moved(self, step: Array, turn: Array) -> "Camera":
-        return replace(self, eye=np.float32(self.eye + step), forward=unit(self.forward + turn))
+        eye = (self.eye + step).astype(np.float32)
+        return replace(self, eye=eye, forward=unit(self.forward + turn))
 
 
 def find_camera(rng: Generator, scene: Scene, tracer: Tracer, width: int, height: int) -> Camera:
