@@ -32,13 +32,15 @@ def test_a_version_1_recipe_still_opens():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_recipe_is_read_as_people_save_it(tmp_path, encoding):
     (tmp_path / "Mine.safetensors").touch()
-    text = (
-        '# café\r\nStart = "Mine.safetensors"\r\nlearning-rate=\xa01e-4\r\nLAYOUT = "NVIDIA-31"\r\n'
-    )
+    text = '# café\r\nStart = "Mine.safetensors"\r\nlearning-rate=1e-4\r\nLAYOUT = "NVIDIA-31"\r\n'
     (tmp_path / "r.toml").write_bytes(text.encode(encoding))
     start = str((tmp_path / "Mine.safetensors").resolve())
     wanted = replace(RECIPES["tune"], start=start, learning_rate=1e-4, layout=NVIDIA_31)
     assert load_recipe(str(tmp_path / "r.toml")) == wanted
+
+
+def test_no_break_spaces_from_a_web_page_are_spaces():
+    assert from_toml("steps\xa0=\xa05", Path()).steps == 5
 
 
 @pytest.mark.parametrize(
