@@ -61,7 +61,7 @@ def test_a_folder_of_60_is_one_job_with_overlap_and_progress(folder, monkeypatch
         patch.setattr(relume.Renderer, "render", waiting_render)
         result = relume.render_file(folder, model=MODEL, progress=lambda *r: reports.append(r))
     assert (result.output, result.frames, len(engines)) == (folder.with_name("in.relume"), 60, 1)
-    assert reports == [(done, 60) for done in range(1, 61)]
+    assert reports == [(done, 60) for done in range(61)]
     assert np.array_equal(load(result.output / "59.png"), alone(samples(seed=2)))
 
 
@@ -139,7 +139,8 @@ def test_ctrl_c_leaves_only_whole_files(folder):
 
     with pytest.raises(KeyboardInterrupt):
         render(folder, "out", progress=stop)
-    left = sorted(folder.with_name("out").iterdir())
+    state, *left = sorted(folder.with_name("out").iterdir())
+    assert state.name == ".relume-job"  # for --resume
     assert [path.name for path in left] in (["0.png"], ["0.png", "1.png"])
     assert all(load(path).shape == (16, 24, 3) for path in left)
 

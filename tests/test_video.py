@@ -463,3 +463,11 @@ def test_pixel_shape_is_kept_by_the_container(tmp_path, name, codec, title):
         assert video.sample_aspect_ratio == Fraction(32, 27)
         assert video.metadata.get("title", video.metadata.get("name")) == title
     assert len(frames_of(output)) == 1
+
+
+def test_frames_that_live_on_a_device_give_the_same_clip(tmp_path):
+    source = write_clip(tmp_path / "in.mkv", pan(3, 32, 16), **LOSSLESS)
+    output = render(source, "out.mkv", codec="ffv1", backend="torch", device="cpu")
+    renderer = relume.Renderer(MODEL, backend="torch", device="cpu", threads=1)
+    wanted = [renderer.render(picture, motion="estimate") for picture in pan(3, 32, 16)]
+    assert np.array_equal(pictures_of(output), wanted)

@@ -1,4 +1,5 @@
 import struct
+from unittest import mock
 
 import av
 import numpy as np
@@ -11,18 +12,18 @@ from clips import (
     frame_from,
     frames_of,
     noise,
+    packets_of,
     pan,
     pictures_of,
     planes_of,
     render,
+    times_of,
     write_clip,
     write_frames,
 )
 from PIL import ImageCms
 
 import relume
-from relume.jobs.video import render_clip
-from relume.jobs.video_options import VideoOptions
 
 BARS = np.uint8([[200, 30, 30], [30, 200, 30]])
 PQ, HLG = 16, 18
@@ -32,15 +33,14 @@ MASTERING = 13250, 34500, 7500, 3000, 34000, 16000, 15635, 16450, 10_000_000, 50
 
 def through(source, name, change=lambda frame: frame, **options):
     """The output, and what the network was shown, with `change` in the network's place."""
-    seen, output = [], source.with_name(name)
+    seen = []
 
-    def network(frame, reset):
+    def network(_, frame, **__):
         seen.append(frame)
         return change(frame)
 
-    options = VideoOptions(**{"codec": "ffv1"} | options)
-    render_clip(source, output, options, lambda *_: network, overwrite=False, progress=print)
-    return output, seen
+    with mock.patch.object(relume.Renderer, "render", network):
+        return render(source, name, **{"codec": "ffv1"} | options), seen
 
 
 def same_samples(*paths):
@@ -316,3 +316,25 @@ def test_ycgco_is_read_by_its_own_matrix(tmp_path):
     output, seen = through(source, "out.mkv")
     assert seen[0][0, 0].tolist() == [160, 80, 80]
     assert frames_of(output)[0].colorspace == 8
+
+
+@pytest.mark.parametrize("degrees", [0, 90])
+@pytest.mark.parametrize("layout", ["side", "wipe"])
+def test_a_comparison_has_before_on_the_viewer_s_left(tmp_path, layout, degrees):
+    options = {"prepare": lambda _, video: video.set_display_rotation(degrees), "sound": "aac"}
+    source = write_clip(tmp_path / "in.mkv", pan(2, 48, 32), **options, **LOSSLESS)
+    output, seen = through(source, "out.mkv", lambda frame: 255 - frame, compare=layout)
+    both, before = np.rot90(pictures_of(output)[1], degrees // 90), seen[1]
+    half = before.shape[1] // (1 if layout == "side" else 2)
+    assert both.shape[1] == 2 * half
+    assert np.array_equal(both[:, : half - 1], before[:, : half - 1])
+    assert np.array_equal(both[:, half:], 255 - before[:, -half:])
+    assert times_of(output) == times_of(source)
+    assert packets_of(output, "audio") == packets_of(source, "audio")
+
+
+def test_an_hdr_comparison_stays_hdr(hdr10):
+    output = render(hdr10, "side.mkv", codec="ffv1", compare="side", controls=ZERO)
+    luma, frame = planes_of(frames_of(hdr10)[0])[0], frames_of(output)[0]
+    assert (frame.color_trc, "CONTENT_LIGHT_LEVEL" in side_data_of(output)) == (PQ, True)
+    assert np.array_equal(planes_of(frame)[0], np.hstack([luma, luma]))

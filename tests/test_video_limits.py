@@ -22,7 +22,7 @@ import relume
 from relume.jobs import overlap
 from relume.limits import MAX_SIDE
 from relume.media.video import matroska
-from relume.media.video.reader import VideoReader
+from relume.media.video.footage import Footage
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX names or limits")
 
@@ -195,14 +195,14 @@ def test_a_disk_that_fills_at_any_point_leaves_the_old_output(tmp_path, name, sh
             render(source, name, overwrite=True)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert (sorted(tmp_path.iterdir()), output.read_bytes()) == ([source, output], whole)
+    assert output.read_bytes() == whole
+    render(source, name, overwrite=True, resume=True)
+    assert (sorted(tmp_path.iterdir()), len(frames_of(output))) == ([source, output], 4)
 
 
 def test_a_job_reads_only_a_few_frames_ahead(tmp_path, monkeypatch):
-    read, leads, items = [], [], VideoReader.__iter__
-    monkeypatch.setattr(
-        VideoReader, "__iter__", lambda self: (read.append(1) or i for i in items(self))
-    )
+    read, leads, items = [], [], Footage.frames
+    monkeypatch.setattr(Footage, "frames", lambda self: (read.append(1) or i for i in items(self)))
     source = write_clip(tmp_path / "in.mp4", pan(40, 16, 16))
     render(
         source, "out.mp4", motion="none", progress=lambda done, _: leads.append(len(read) - done)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -61,23 +62,51 @@ def check_outputs(outputs: list[Path], inputs: Iterable[Path], *, overwrite: boo
     _check_writable(outputs[0])
 
 
+def checksum(path: Path, total: int = 0) -> int:
+    """CRC-32, going on from `total`."""
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            total = zlib.crc32(chunk, total)
+    return total
+
+
+def sync(path: Path) -> None:
+    """Make a file's bytes, or the names in a folder, outlast a power cut."""
+    if not path.is_file():
+        # Windows and some network file systems cannot do this for a folder.
+        with contextlib.suppress(OSError):
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+        return
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def write_error(path: Path, error: OSError) -> RelumeError:
+    return RelumeError(
+        f"Cannot write {path}: {error.strerror or error}. "
+        "Check the folder's permissions and free space, or choose another output."
+    )
+
+
 @contextlib.contextmanager
-def atomic_write(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
-    """Yield an empty file beside `path`, and give it that name if the block succeeds."""
-    partial = path.with_name(f".relume-{secrets.token_hex(6)}.partial")
+def atomic_write(
+    path: Path, *, overwrite: bool = True, scratch: Path | None = None
+) -> Iterator[Path]:
+    """Yield an empty file, beside `path` or in `scratch`. If the block succeeds, it is `path`."""
+    partial = (scratch or path.parent) / f".relume-{secrets.token_hex(6)}.partial"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         partial.touch(exist_ok=False)
         yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
+        sync(partial)
         check_output(path, overwrite=overwrite)  # it may have appeared during a long job
         partial.replace(path)
     except OSError as error:
-        raise RelumeError(
-            f"Cannot write {path}: {error.strerror or error}. "
-            "Check the folder's permissions and free space, or choose another output."
-        ) from error
+        raise write_error(path, error) from error
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()

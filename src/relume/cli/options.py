@@ -18,6 +18,13 @@ Threads = Annotated[
         help="CPU threads. All cores by default.",
     ),
 ]
+Cluster = Annotated[
+    str | None,
+    Parameter(
+        show_default=False,
+        help="Spread the work over a Ray cluster: its head's HOST:PORT, auto, or local.",
+    ),
+]
 Json = Annotated[
     bool, Parameter(name="--json", show_default=False, help="Print one JSON object to stdout.")
 ]

@@ -1,5 +1,6 @@
 """`relume pairs`"""
 
+import functools
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +9,7 @@ from cyclopts import Parameter, validators
 from relume.cli import console, options
 from relume.engines.cores import usable_cores
 from relume.errors import require
+from relume.jobs.cluster import on_every_core
 
 
 def pairs(
@@ -20,6 +22,7 @@ def pairs(
     assets: Path = Path("/usr/share/sweethome3d/furniture"),
     photos: Path = Path("/usr/share/backgrounds"),
     threads: options.Threads = None,
+    cluster: options.Cluster = None,
 ) -> None:
     """Render training pairs. Run it again to continue, or to add scenes.
 
@@ -33,8 +36,11 @@ def pairs(
         photos: A folder with the pictures of Debian's lomiri-wallpapers-16.04.
     """
     require("train", "mitsuba", "pyoidn", "scipy", "threadpoolctl", "trimesh")
-    from relume.training.generate import generate
+    from relume.training.generate import Spread, generate, in_processes
 
+    spread: Spread = functools.partial(in_processes, threads or usable_cores())
+    if cluster is not None:
+        spread = functools.partial(on_every_core, cluster, writes=output, most=threads)
     with console.progress("Scenes") as progress:
         generate(
             output,
@@ -44,7 +50,7 @@ def pairs(
             views=views,
             size=size,
             seed=seed,
-            workers=threads or usable_cores(),
+            spread=spread,
             progress=progress,
         )
     console.say(f"Wrote {scenes * views} rendered pairs to {output}.")

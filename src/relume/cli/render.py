@@ -81,6 +81,8 @@ def render(
     precision: Annotated[str | None, _Quiet] = None,
     threads: options.Threads = None,
     overwrite: bool = False,
+    resume: bool = False,
+    cluster: options.Cluster = None,
     as_json: options.Json = False,
 ) -> None:
     """Render a picture, a video, a folder or a numbered sequence.
@@ -95,6 +97,7 @@ def render(
         backend: auto, native, triton or torch.
         precision: float, fp8, exact or exact-blackwell. By default the model's own.
         overwrite: Replace the output if it exists.
+        resume: Continue a video, sequence or folder that was interrupted.
     """
     with console.progress("Frames") as progress:
         result = render_file(
@@ -112,6 +115,8 @@ def render(
             precision=precision,
             threads=threads,
             overwrite=overwrite,
+            resume=resume,
+            cluster=cluster,
             progress=progress,
         )
     console.say(

@@ -14,8 +14,9 @@ class VideoFlags:
     """
     Args:
         codec: h264, hevc, av1, vp9, prores or ffv1. By default the best fit for the container.
-        start: Skip what comes before this time: seconds, or [HOURS:]MINUTES:SECONDS.
-        end: Stop at this time.
+        start: Skip what comes before this time: seconds, or [HOURS:]MINUTES:SECONDS. For a
+            sequence, the number of the first frame.
+        end: Stop at this time. For a sequence, the number of the last frame.
         deinterlace: Make a whole frame of each field of an interlaced video.
     """
 

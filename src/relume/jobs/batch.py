@@ -2,121 +2,223 @@
 
 import contextlib
 import errno
+import functools
 import itertools
 import logging
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from relume.errors import RelumeError
+from relume.files import checksum, sync
 from relume.frame.renderer import Renderer
-from relume.jobs.overlap import ahead, behind
+from relume.jobs.guides import path_for
+from relume.jobs.overlap import Peeking, ahead, behind
 from relume.jobs.pictures import Pictures, Work
 from relume.jobs.plan import Plan, Task
 from relume.jobs.room import Room
-from relume.media import images
+from relume.jobs.segments.job import Mark, Written
+from relume.jobs.segments.store import Store
+from relume.jobs.settings import Settings
+from relume.jobs.setup import How, Progress, Ran
+from relume.media import formats, images
+from relume.media.patterns import Pattern
+from relume.media.picture import Request
+from relume.network.geometry import Size
 
-Progress = Callable[[int, int | None], None]
 _AT_ONCE = 3  # one being read, one rendered and one written
-_HOPELESS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)  # every later file would fail too
+_HOPELESS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)  # later files would fail too
 _log = logging.getLogger("relume")
 
 
 @dataclass
-class Outcome:
-    frames: int  # written
-    failures: dict[Task, RelumeError]
-
-    def check(self, plan: Plan) -> None:
-        """Raises if any task failed."""
-        if self.failures and len(plan.tasks) == 1:
-            raise next(iter(self.failures.values()))
-        if self.failures:
-            names = [task.source.name for task in itertools.islice(self.failures, 5)]
-            raise RelumeError(
-                f"{len(self.failures)} of {len(plan.tasks)} files failed: {', '.join(names)}"
-                f"{', ...' * (len(self.failures) > len(names))}. The others are in {plan.output}."
-            )
+class _Opened:
+    mark: Mark
+    task: Task
+    rest: Generator[Work]
+    first: Work | None = None
+    failure: str | None = None
 
 
-class _Run:
-    def __init__(self, plan: Plan, pictures: Pictures, overwrite: bool, progress: Progress) -> None:
-        self._plan, self._pictures = plan, pictures
-        self._overwrite, self._progress = overwrite, progress
-        self._written: list[int] = []
-        self._failures: dict[Task, RelumeError] = {}
+@contextlib.contextmanager
+def _attempt(task: Task, fail: Callable[[str], None]) -> Iterator[None]:
+    """One file's fault is noted, and the others go on."""
+    try:
+        yield
+    except MemoryError:
+        fail(
+            f"There is not enough memory for {task.source}. Lower --scale, or close other programs."
+        )
+    except RelumeError as error:
+        if getattr(error.__cause__, "errno", None) in _HOPELESS:
+            raise
+        fail(str(error))
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A plan as a job of segments."""
+
+    plan: Plan
+
+    @property
+    def settings(self) -> Settings:
+        return self.plan.settings
+
+    @property
+    def is_stream(self) -> bool:
+        return self.plan.tasks[0].number is not None
+
+    @functools.cached_property
+    def outputs(self) -> list[Path]:
+        return [task.target for task in self.plan.tasks]
+
+    @property
+    def inputs(self) -> list[Path]:
+        return self.plan.inputs
+
+    def frame_size(self) -> Size:
+        for task in self.plan.tasks:
+            with contextlib.suppress(RelumeError):
+                return Size(*images.read(Request(task.source, self.settings.layer)).size)
+        return Size(1, 1)
+
+    def _mark(self, place: int) -> Mark:
+        task, total = self.plan.tasks[place], 0
+        numbered = (s for s in self.settings.sources.values() if isinstance(s, Pattern))
+        for path in (task.source, *(path_for(source, task.number) for source in numbered)):
+            with contextlib.suppress(OSError):  # reported when it is decoded
+                total = checksum(path, total) if path.is_file() else total
+        return Mark(place, 0, total)
+
+    def marks(self, start: Mark | None = None) -> Generator[Mark]:
+        for place in range(start.place if start else 0, len(self.plan.tasks)):
+            yield self._mark(place)
+
+    def _window_moves(self, place: int, work: Work) -> bool:
+        """`Pictures` notices this only between the frames that it is given."""
+        if work.shown.picture.format != formats.EXR.name:
+            return False
+        with contextlib.suppress(RelumeError):
+            before = images.read(Request(self.plan.tasks[place - 1].source, self.settings.layer))
+            return before.origin != work.shown.picture.origin
+        return False
+
+    def _opened(self, pictures: Pictures, mark: Mark, *, is_first: bool) -> _Opened:
+        task = self.plan.tasks[mark.place]
+        opened = _Opened(mark, task, pictures.unpack(task))
+        with _attempt(task, functools.partial(setattr, opened, "failure")):
+            opened.first = work = next(opened.rest)
+            if is_first and work.follows:
+                work.follows = not self._window_moves(mark.place, work)
+        return opened
 
     @contextlib.contextmanager
-    def _attempt(self, task: Task) -> Iterator[None]:
-        """One file's fault is noted, and the others go on."""
-        try:
-            try:
-                yield
-            except MemoryError as error:
-                raise RelumeError(
-                    f"There is not enough memory for {task.source}. Lower --scale, or close other "
-                    "programs."
-                ) from error
-        except RelumeError as error:
-            if getattr(error.__cause__, "errno", None) in _HOPELESS:
-                raise
-            # A traceback would keep the file's pixels alive.
-            self._failures[task] = RelumeError(*error.args)
-            if len(self._plan.tasks) > 1:
-                _log.warning("%s failed. %s", task.source.name, error)
+    def open(
+        self, renderer: Renderer, room: Room, start: Mark | None, frames: Progress | None = None
+    ) -> Iterator["_Cursor"]:
+        """`frames` is told how far an animation is."""
+        pictures = Pictures(self.settings, renderer, room, min(len(self.plan.tasks), _AT_ONCE))
+        marks = enumerate(self.marks(start))
+        with ahead((self._opened(pictures, m, is_first=not n) for n, m in marks), 1) as opened:
+            yield _Cursor(self.plan, pictures, renderer, Peeking(opened), frames)
 
-    def _opened(self, task: Task) -> tuple[Task, Work | None, Generator[Work]]:
-        first, rest = None, self._pictures.unpack(task)
-        with self._attempt(task):
-            first = next(rest)
-        return task, first, rest
 
-    def _write(self, first: Work, rest: Iterable[Work] = ()) -> None:
-        with self._attempt(first.task):
-            images.write(
-                first.task.target,
-                map(self._pictures.pack, itertools.chain([first], rest)),
-                first.format,
-                self._plan.settings.quality,
-                overwrite=self._overwrite,
-            )
-            self._written.append(first.shown.picture.count)
+@dataclass
+class _Cursor:
+    _plan: Plan
+    _pictures: Pictures
+    _renderer: Renderer
+    _opened: Peeking[_Opened]
+    _frames: Progress | None
+
+    @property
+    def at(self) -> Mark | None:
+        return opened.mark if (opened := self._opened.peek()) else None
+
+    def _render(self, opened: _Opened) -> Work | None:
+        if opened.first:
+            with _attempt(opened.task, functools.partial(setattr, opened, "failure")):
+                return self._pictures.render(opened.first)
+        self._renderer.import_past(None)  # the next frame does not follow the last good one
+        return None
+
+    def show(self) -> None:
+        opened = self._opened.take()
+        with contextlib.closing(opened.rest):
+            self._render(opened)
 
     def _later_frames(self, works: Iterable[Work], count: int) -> Iterator[Work]:
         for done, work in enumerate(works, 2):
             yield self._pictures.render(work)
-            if len(self._plan.tasks) == 1:
-                self._progress(done, count)
+            if self._frames:
+                self._frames(done, count)
 
-    def run(self, part: range) -> Outcome:
-        tasks, broken = self._plan.tasks, False
-        with (
-            ahead((self._opened(tasks[index]) for index in part), 1) as opened,
-            behind(self._write, 1) as put,
-        ):
-            for done, (task, first, rest) in enumerate(opened, part.start + 1):
-                with contextlib.closing(rest), self._attempt(task):
-                    was_broken, broken = broken, True
-                    if first:
-                        first.follows &= not was_broken
-                        self._pictures.render(first)
-                        broken = False
-                        if (count := first.shown.picture.count) == 1:
-                            put(first)
-                        else:
-                            with ahead(rest, 1) as works:
-                                self._write(first, self._later_frames(works, count))
-                if len(tasks) > 1:
-                    self._progress(done, len(tasks))
-        return Outcome(sum(self._written), self._failures)
+    @contextlib.contextmanager
+    def writing(
+        self, scratch: Path | None, written: Written, *, overwrite: bool
+    ) -> Iterator[Callable[[], None]]:
+        counts: list[int] = []
+
+        def fail(task: Task, why: str) -> None:
+            written.failures.append((task.source.name, why))
+            if len(self._plan.tasks) > 1:
+                _log.warning("%s failed. %s", task.source.name, why)
+
+        def save(first: Work, rest: Iterable[Work] = ()) -> None:
+            with _attempt(first.task, functools.partial(fail, first.task)):
+                images.write(
+                    first.task.target,
+                    map(self._pictures.pack, itertools.chain([first], rest)),
+                    first.format,
+                    self._plan.settings.quality,
+                    overwrite=overwrite,
+                    scratch=scratch,
+                )
+                counts.append(first.shown.picture.count)
+
+        def write() -> None:
+            opened = self._opened.take()
+            with contextlib.closing(opened.rest):
+                if not (first := self._render(opened)):
+                    fail(opened.task, opened.failure or "")
+                elif (count := first.shown.picture.count) == 1:
+                    put(first)
+                else:
+                    with ahead(opened.rest, 1) as works:
+                        save(first, self._later_frames(works, count))
+
+        with behind(save, 1) as put:
+            yield write
+        written.frames = sum(counts)
+        sync(self._plan.tasks[0].target.parent)
 
 
-def render_tasks(
-    plan: Plan, part: range, renderer: Renderer, room: Room, *, overwrite: bool, progress: Progress
-) -> Outcome:
-    """Do the tasks with these indices. All their files are whole when this returns.
+def render_alone(plan: Plan, how: How) -> tuple[Written, Ran]:
+    """A plan of one file, which leaves nothing to continue."""
+    renderer, written = how.setup.renderer(), Written()
+    room = Room(how.setup.model.layout, renderer.engine, plan.settings.controls)
+    with (
+        Batch(plan).open(renderer, room, None, how.progress) as cursor,
+        cursor.writing(None, written, overwrite=how.overwrite) as write,
+    ):
+        write()
+    return written, Ran.by(renderer)
 
-    The first goes on from the history in `renderer` if its task `follows`. `progress` counts from
-    the plan's start: files, or the frames of a lone animation.
-    """
-    pictures = Pictures(plan.settings, renderer, room, min(len(part), _AT_ONCE))
-    return _Run(plan, pictures, overwrite, progress).run(part)
+
+def render_batch(plan: Plan, store: Store, how: How) -> tuple[Written, Ran]:
+    from relume.jobs.segments.run import running  # a lone picture does not wait for this
+
+    with running(Batch(plan), plan.output, store, how, {}) as run:
+        return run.render(len(plan.tasks)), run.ran
+
+
+def check_failures(plan: Plan, failures: list[tuple[str, str]]) -> None:
+    if failures and len(plan.tasks) == 1:
+        raise RelumeError(failures[0][1])
+    if failures:
+        names = [name for name, _ in failures[:5]]
+        raise RelumeError(
+            f"{len(failures)} of {len(plan.tasks)} files failed: {', '.join(names)}"
+            f"{', ...' * (len(failures) > len(names))}. The others are in {plan.output}."
+        )

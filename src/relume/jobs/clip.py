@@ -1,56 +1,73 @@
-"""A video job, with the settings that it shares with pictures."""
+"""A video job: its frames are encoded in segments, and joined with the other streams at the end."""
 
-import functools
+import contextlib
+import itertools
 import logging
-from collections.abc import Callable
+import secrets
 from pathlib import Path
 
 from relume.errors import RelumeError
-from relume.frame.renderer import Renderer
-from relume.jobs.guides import GuideFiles
-from relume.jobs.room import Room
+from relume.files import check_output, sync
+from relume.jobs.segments.identity import digest
+from relume.jobs.segments.job import Written
+from relume.jobs.segments.run import Run, running
+from relume.jobs.segments.store import JOINED, Store
 from relume.jobs.settings import Settings
-from relume.jobs.video import Render, render_clip
+from relume.jobs.setup import How, Ran
+from relume.jobs.video import PIECE, Clip, encoding_errors
 from relume.jobs.video_options import VideoOptions
-from relume.media import compare
+from relume.media import codecs, compare
+from relume.media.video import encoding, pieces
+from relume.media.video.reader import VideoReader
+from relume.media.video.writer import VideoWriter
 
-_HELD = 150  # bytes a pixel, in the queues and the codecs
 _log = logging.getLogger("relume")
 
 
+def _clip(reader: VideoReader, target: Path, settings: Settings, codec: str | None) -> Clip:
+    container, traits = codecs.container_for(target, codec), reader.footage.traits
+    wanted = traits.with_upright_size(*compare.size(settings.compare, *traits.upright_size))
+    return Clip(
+        reader.footage, encoding.choose(wanted, container, codec, settings.quality), settings
+    )
+
+
+def _publish(run: Run, target: Path) -> None:
+    joined = run.store.folder / JOINED
+    sync(joined)
+    check_output(target, overwrite=run.overwrite)  # it may have appeared during a long job
+    run.store.claim(0)
+    joined.replace(target)
+    sync(target.parent)
+
+
 def render_video(
-    source: Path,
-    target: Path,
-    settings: Settings,
-    options: VideoOptions,
-    renderer: Renderer,
-    room: Room,
-    *,
-    threads: int | None,
-    overwrite: bool,
-    progress: Callable[[int, int | None], None],
-) -> int:
-    """Returns the number of frames."""
+    source: Path, target: Path, store: Store, settings: Settings, options: VideoOptions, how: How
+) -> tuple[Written, Ran]:
     if settings.backbuffer:
         raise RelumeError(f"--backbuffer is for pictures, but {source} is a video. Leave it out.")
     if settings.layer is not None:
         _log.warning("%s is no EXR, so --layer has no effect on it.", source)
-
-    def prepare(width: int, height: int) -> Render:
-        room.check(source, width, height, _HELD, history=settings.estimation is not None)
-        guides = GuideFiles(settings).of_frame(None)
-        return functools.partial(
-            renderer.render, controls=settings.controls, motion=settings.estimation, **guides
-        )
-
-    return render_clip(
-        source,
-        target,
-        options,
-        prepare,
-        overwrite=overwrite,
-        progress=progress,
-        compare=functools.partial(compare.compose, settings.compare) if settings.compare else None,
-        proxy=settings.viewing.proxy,
-        threads=threads,
-    )
+    start, end = options.span
+    reader = VideoReader(source, start=start, end=end, deinterlace=options.deinterlace)
+    with contextlib.closing(reader):
+        clip = _clip(reader, target, settings, options.codec)
+        chosen = clip.encoding
+        own: dict[str, object] = {
+            "codec": chosen.codec.name,
+            "start": float(start or 0),
+            "deinterlace": options.deinterlace,
+            "encoder's header": digest([chosen.pixel_format, chosen.header]),
+        }
+        # A playlist's own dates say nothing of its parts, so those are always compared.
+        stamp = secrets.token_hex() if reader.is_playlist else str(end)
+        with (
+            running(clip, target, store, how, own, stamp) as run,
+            encoding_errors(clip),
+            contextlib.closing(VideoWriter(store.folder / JOINED, reader, chosen)) as writer,
+        ):
+            written = run.render(reader.expected_frames())
+            parts = (pieces.read(store.path(segment.first) / PIECE) for segment in run.segments)
+            writer.write(itertools.chain.from_iterable(parts))
+            _publish(run, target)
+    return written, run.ran

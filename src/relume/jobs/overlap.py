@@ -5,10 +5,11 @@ caller. Leaving the block, also on Ctrl-C, waits for the one item in progress an
 """
 
 import contextlib
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 _END: Any = object()
@@ -36,6 +37,21 @@ def ahead(items: Iterable[T], depth: int) -> Iterator[Iterator[T]]:
 
     with _thread("relume-read") as pool:
         yield made()
+
+
+class Peeking(Generic[T]):
+    """Items whose next one can be looked at. It is not asked for until then."""
+
+    def __init__(self, items: Iterator[T]) -> None:
+        self._items = items
+        self._next: list[T] = []
+
+    def peek(self) -> T | None:
+        self._next = self._next or list(itertools.islice(self._items, 1))
+        return self._next[0] if self._next else None
+
+    def take(self) -> T:
+        return self._next.pop() if self._next else next(self._items)
 
 
 @contextlib.contextmanager

@@ -26,9 +26,14 @@ class Plan:
     settings: Settings
     output: Path  # the file, folder or pattern
 
+    @property
+    def inputs(self) -> list[Path]:
+        """Every file that the tasks read."""
+        guides = self.settings.sources.values()
+        beside = (path_for(source, task.number) for source in guides for task in self.tasks)
+        return [*(task.source for task in self.tasks), *dict.fromkeys(beside)]
+
     def check_outputs(self, others: list[Path], *, overwrite: bool) -> None:
         """Before any work. No output may be an input, or one of the `others` that the job reads."""
-        guides = self.settings.sources.values()
-        beside = {path_for(source, task.number) for source in guides for task in self.tasks}
-        inputs = [*(task.source for task in self.tasks), *beside, *others]
-        check_outputs([task.target for task in self.tasks], inputs, overwrite=overwrite)
+        targets = [task.target for task in self.tasks]
+        check_outputs(targets, [*self.inputs, *others], overwrite=overwrite)

@@ -10,12 +10,12 @@ from relume.engines import ModelSource, as_model
 from relume.errors import RelumeError
 from relume.files import check_outputs
 from relume.frame.controls import Controls
-from relume.frame.renderer import Renderer
-from relume.jobs.batch import render_tasks
+from relume.jobs.batch import check_failures, render_alone, render_batch
 from relume.jobs.folder import plan_folder
 from relume.jobs.plan import Plan, Task
-from relume.jobs.room import Room
+from relume.jobs.segments.store import Store, folder_for
 from relume.jobs.settings import Settings, Source
+from relume.jobs.setup import How, Setup
 from relume.jobs.video_options import VideoOptions
 from relume.media import codecs, images
 from relume.media.display import Viewing
@@ -115,6 +115,8 @@ def render_file(
     precision: str | None = None,
     threads: int | None = None,
     overwrite: bool = False,
+    resume: bool = False,
+    cluster: str | None = None,
     progress: Callable[[int, int | None], None] | None = None,
 ) -> Result:
     """Render a picture, a video, a folder or a numbered sequence, as `relume render` does.
@@ -122,7 +124,8 @@ def render_file(
     Without `output`, the result goes beside the input as NAME.relume.EXT. Where there are several
     frames or files, `progress` is called with the number done and the total, if known. What the
     output cannot keep is logged as a warning to the logger "relume". If some files of a folder or
-    sequence fail, the error comes after the others have been written.
+    sequence fail, the error comes after the others have been written. `resume` continues an
+    unfinished job, and `cluster` is the address of a Ray cluster, or "local".
     """
     started, source = time.perf_counter(), _path("input", input)
     target = None if output is None else _path("output", output)
@@ -147,45 +150,39 @@ def render_file(
     model_files = [Path(model)] if isinstance(model, str | os.PathLike) else []
     if plan := _plan(source, target, settings, video, (start, end)):
         target = plan.output
-        plan.check_outputs(model_files, overwrite=overwrite)
     else:
         video = replace(video, start=start, end=end)
         target = target or _beside(source, codecs.default_suffix(source, codec))
-        guides = [path for path in settings.sources.values() if isinstance(path, Path)]
-        check_outputs([target], [source, *guides, *model_files], overwrite=overwrite)
-    loaded = as_model(model)
-    renderer = Renderer(
-        loaded, device=device, backend=backend, precision=precision, threads=threads, seed=seed
-    )
-    engine, report = renderer.engine, progress or (lambda *_: None)
-    room = Room(loaded.layout, engine, settings.controls)
+    store = Store(folder_for(target, is_folder=os.path.isdir(source)))  # noqa: PTH112
+    in_segments = not plan or len(plan.tasks) > 1 or cluster is not None
+    # An unfinished job knows which of the outputs are its own, and checks the rest.
+    may_exist = overwrite or (in_segments and (resume or os.path.isdir(store.folder)))  # noqa: PTH112
     if plan:
-        everything = range(len(plan.tasks))
-        outcome = render_tasks(
-            plan, everything, renderer, room, overwrite=overwrite, progress=report
-        )
-        outcome.check(plan)
-        frames = outcome.frames
+        plan.check_outputs(model_files, overwrite=may_exist)
+    else:
+        guides = [path for path in settings.sources.values() if isinstance(path, Path)]
+        check_outputs([target], [source, *guides, *model_files], overwrite=may_exist)
+    setup = Setup(
+        model=as_model(model),
+        device=device,
+        backend=backend,
+        precision=precision,
+        threads=threads,
+        seed=seed,
+    )
+    how = How(
+        setup=setup,
+        resume=resume,
+        overwrite=overwrite,
+        cluster=cluster,
+        progress=progress or (lambda *_: None),
+    )
+    if plan:
+        written, ran = render_batch(plan, store, how) if in_segments else render_alone(plan, how)
+        check_failures(plan, written.failures)
     else:
         from relume.jobs.clip import render_video  # PyAV is slow to import
 
-        frames = render_video(
-            source,
-            target,
-            settings,
-            video,
-            renderer,
-            room,
-            threads=threads,
-            overwrite=overwrite,
-            progress=report,
-        )
-    return Result(
-        output=target,
-        model=renderer.model_name,
-        backend=engine.backend,
-        device=engine.device,
-        precision=engine.precision,
-        frames=frames,
-        seconds=time.perf_counter() - started,
-    )
+        written, ran = render_video(source, target, store, settings, video, how)
+    seconds = time.perf_counter() - started
+    return Result(output=target, **vars(ran), frames=written.frames, seconds=seconds)

@@ -1,128 +1,162 @@
-"""A video job: reading, rendering and writing run side by side, with a few frames in memory."""
+"""A video's segments: reading, rendering and encoding run side by side, on a few frames."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+import itertools
+import logging
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol
 
 import av
-import numpy as np
 
-from relume.arrays import Array
-from relume.engines.cores import usable_cores
 from relume.errors import RelumeError
-from relume.files import atomic_write
-from relume.jobs.overlap import ahead, behind
-from relume.jobs.video_frames import Compare, Frames, MakeProxy, Work
-from relume.jobs.video_options import VideoOptions
-from relume.media import codecs, hdr
-from relume.media.video import encoding
+from relume.frame.renderer import Renderer
+from relume.jobs.guides import GuideFiles
+from relume.jobs.overlap import Peeking, ahead, behind
+from relume.jobs.room import Room
+from relume.jobs.segments.job import Mark, Written, changed_midway
+from relume.jobs.settings import Settings
+from relume.jobs.video_frames import Frames, Work
 from relume.media.video.decoder import Frame
-from relume.media.video.reader import VideoReader
-from relume.media.video.writer import VideoWriter
+from relume.media.video.encoding import Encoding
+from relume.media.video.footage import Footage
+from relume.media.video.pieces import PieceWriter
+from relume.media.video.planes import Planes
+from relume.network.geometry import Size
 
+PIECE = "frames.packets"
 _DEPTH = 2  # frames read ahead, and as many that wait to be written
-_MOST_PACKETS = 256
+_HELD = 150  # bytes a pixel, in the queues and the codecs
+_log = logging.getLogger("relume")
 
 
-class Render(Protocol):
-    def __call__(self, frame: Array, /, *, reset: bool) -> Array: ...
+@dataclass(frozen=True)
+class Clip:
+    """A video as a job of segments."""
+
+    footage: Footage
+    encoding: Encoding
+    settings: Settings
+
+    @property
+    def is_stream(self) -> bool:
+        return True
+
+    @property
+    def outputs(self) -> list[Path]:
+        return []
+
+    @property
+    def inputs(self) -> list[Path]:
+        guides = self.settings.sources.values()
+        return [self.footage.path, *(path for path in guides if isinstance(path, Path))]
+
+    def frame_size(self) -> Size:
+        return Size(*self.footage.traits.upright_size)
+
+    def _marked(self, frames: Iterator[Frame], first: int) -> Iterator[tuple[Mark, Frame]]:
+        planes = Planes(self.footage.traits, self.encoding.traits)
+        for place, (picture, follows) in enumerate(frames, first):
+            stored = planes.stored(picture)
+            yield Mark(place, stored.pts or 0, planes.checksum(stored)), Frame(stored, follows)
+
+    def _frames(self, start: Mark | None) -> Generator[tuple[Mark, Frame]]:
+        """In the output's format. A jump is trusted only if it lands on the very same frame."""
+        if start and start.place:
+            with contextlib.closing(self.footage.frames(start.time)) as frames:
+                near = itertools.dropwhile(lambda f: (f.picture.pts or 0) < start.time, frames)
+                marked = self._marked(near, start.place)
+                if (found := next(marked, None)) and found[0] == start:
+                    yield from itertools.chain([found], marked)
+                    return
+            _log.info("The video cannot be entered midway, so it is decoded from its start.")
+        first = start.place if start else 0
+        with contextlib.closing(self.footage.frames()) as frames:
+            marked = self._marked(itertools.islice(frames, first, None), first)
+            if not (found := next(marked, None)) or (start and found[0] != start):
+                raise changed_midway()
+            yield from itertools.chain([found], marked)
+
+    def marks(self, start: Mark | None = None) -> Generator[Mark]:
+        with contextlib.closing(self._frames(start)) as frames:
+            yield from (mark for mark, _ in frames)
+
+    @contextlib.contextmanager
+    def open(self, renderer: Renderer, room: Room, start: Mark | None) -> Iterator["_Cursor"]:
+        history = self.settings.estimation is not None
+        room.check(self.footage.path, *self.frame_size(), _HELD, history=history)
+        frames = Frames(self.footage.traits, self.encoding.traits, self.settings)
+
+        def unpack(mark: Mark, frame: Frame) -> Work:
+            work = frames.unpack(mark, frame)
+            work.sent = renderer.home.upload(work.shown)
+            return work
+
+        with (
+            contextlib.closing(self._frames(start)) as marked,
+            ahead(itertools.starmap(unpack, marked), _DEPTH) as works,
+        ):
+            yield _Cursor(self, frames, renderer, Peeking(works))
 
 
-@dataclass
-class _Step:
-    """Packets of the other streams, and the frame that came after them."""
-
-    packets: list["av.Packet[Any]"] = field(default_factory=list)
-    work: Work | None = None
-
-
-def _steps(reader: VideoReader, frames: Frames) -> Iterator[_Step]:
-    step = _Step()
-    for item in reader:
-        if isinstance(item, Frame):
-            step.work = frames.unpack(item)
-        else:
-            step.packets.append(item)
-        if step.work or len(step.packets) == _MOST_PACKETS:
-            yield step
-            step = _Step()
-    yield step
+@contextlib.contextmanager
+def encoding_errors(clip: Clip) -> Iterator[None]:
+    name = clip.encoding.codec.name
+    try:
+        yield
+    except MemoryError as error:
+        raise RelumeError(
+            f"There is not enough memory to encode {clip.frame_size()} frames as {name}. "
+            "Try --codec ffv1, or fewer --threads."
+        ) from error
+    except av.FFmpegError as error:
+        if isinstance(error, OSError):  # a full disk, say, which is reported with the output's name
+            raise OSError(error.errno, error.strerror) from error
+        raise RelumeError(
+            f"Cannot encode {clip.footage.path} as {name} in {clip.encoding.container.format} "
+            f"({error.strerror}). Try another codec or container: .mkv with ffv1 takes the most."
+        ) from error
 
 
-def _run(
-    reader: VideoReader,
-    frames: Frames,
-    render: Render,
-    writer: VideoWriter,
-    progress: Callable[[int, int | None], None],
-) -> int:
-    def write(step: _Step) -> None:
-        for packet in step.packets:
-            writer.write_packet(packet)
-        if step.work:
-            writer.write_frame(frames.pack(step.work))
+class _Cursor:
+    def __init__(self, clip: Clip, frames: Frames, renderer: Renderer, works: Peeking[Work]):
+        self._clip, self._frames, self._renderer, self._works = clip, frames, renderer, works
+        guides = GuideFiles(clip.settings).of_frame(None)
+        self._guides = {name: renderer.home.upload(picture) for name, picture in guides.items()}
 
-    done, total = 0, reader.expected_frames()
-    progress(done, total)
-    with ahead(_steps(reader, frames), _DEPTH) as steps, behind(write, _DEPTH) as put:
-        for step in steps:
-            if work := step.work:
-                work.rendered = render(work.shown, reset=not work.follows)
-                done += 1
-                total = total and max(total, done)
-                progress(done, total)
-            put(step)
-    writer.finish()
-    if total != done:
-        progress(done, done)
-    return done
+    @property
+    def at(self) -> Mark | None:
+        return work.mark if (work := self._works.peek()) else None
 
+    def _render(self) -> Work:
+        work, settings = self._works.take(), self._clip.settings
+        rendered = self._renderer.render(
+            work.sent,
+            controls=settings.controls,
+            motion=settings.estimation,
+            reset=not work.follows,
+            **self._guides,
+        )
+        work.fetch = self._renderer.home.download(rendered)
+        return work
 
-def render_clip(
-    source: Path,
-    target: Path,
-    options: VideoOptions,
-    prepare: Callable[[int, int], Render],
-    *,
-    overwrite: bool,
-    progress: Callable[[int, int | None], None],
-    compare: Compare | None = None,
-    proxy: MakeProxy = hdr.Proxy,
-    threads: int | None = None,
-) -> int:
-    """Returns the number of frames.
+    def show(self) -> None:
+        self._render()
 
-    `prepare` is called once, with the upright width and height, when the job is known to be
-    possible. `compare` makes one picture of a frame before and after.
-    """
-    start, end = options.span
-    reader = VideoReader(source, start=start, end=end, deinterlace=options.deinterlace)
-    with contextlib.closing(reader):
-        container, wanted = codecs.container_for(target, options.codec), reader.traits
-        width, height = wanted.upright_size
-        if compare:
-            blank = np.zeros((height, width, 3), np.uint8)
-            wanted = wanted.with_upright_size(*compare(blank, blank).shape[1::-1])
-        cores = threads if isinstance(threads, int) and threads > 0 else usable_cores()
-        chosen = encoding.choose(wanted, container, options.codec, options.quality, cores)
-        frames = Frames(reader.traits, chosen.traits, proxy, compare)
-        render = prepare(width, height)
-        with atomic_write(target, overwrite=overwrite) as partial:
-            try:
-                with contextlib.closing(VideoWriter(partial, reader, chosen)) as writer:
-                    return _run(reader, frames, render, writer, progress)
-            except MemoryError as error:
-                raise RelumeError(
-                    f"There is not enough memory to encode {width}x{height} frames as "
-                    f"{chosen.codec.name}. Try --codec ffv1, or fewer --threads."
-                ) from error
-            except av.FFmpegError as error:
-                if isinstance(error, OSError):
-                    raise  # a full disk, say, which is reported with the output's name
-                raise RelumeError(
-                    f"Cannot encode {source} as {chosen.codec.name} in {target.suffix} "
-                    f"({error.strerror}). Try another codec or container: .mkv with ffv1 takes "
-                    "the most."
-                ) from error
+    @contextlib.contextmanager
+    def writing(
+        self, scratch: Path, written: Written, *, overwrite: bool
+    ) -> Iterator[Callable[[], None]]:
+        def write() -> None:
+            put(self._render())
+            written.frames += 1
+
+        def encode(work: Work) -> None:
+            piece.write(self._frames.pack(work))
+
+        encoding = replace(self._clip.encoding, threads=self._renderer.engine.threads)
+        with encoding_errors(self._clip), (scratch / PIECE).open("wb") as file:
+            piece = PieceWriter(file, encoding)
+            with behind(encode, _DEPTH) as put:
+                yield write
+            piece.finish()

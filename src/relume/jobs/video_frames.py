@@ -1,30 +1,35 @@
 """One frame's way from a video's samples to the network, and back."""
 
+import contextlib
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import av
 import numpy as np
 
 from relume.arrays import Array
-from relume.media import colour, hdr
+from relume.jobs.segments.job import Mark
+from relume.jobs.settings import Settings
+from relume.media import colour, compare
 from relume.media.video.decoder import Frame
+from relume.media.video.footage import Footage
 from relume.media.video.planes import Planes
 from relume.media.video.traits import Traits
 
-Compare = Callable[[Array, Array], Array]
-MakeProxy = Callable[[colour.Transfer, colour.Primaries], hdr.Proxy]
 _log = logging.getLogger("relume")
 
 
 @dataclass
 class Work:
+    mark: Mark
     stored: av.VideoFrame
     signal: Array  # its RGB, upright
     shown: Array  # what the network sees of that
     follows: bool
-    rendered: Array | None = None
+    sent: Any = None  # `shown`, on the renderer's device
+    fetch: Callable[[], Array] | None = None  # waits for the rendered frame
 
 
 def _with_alpha(rgb: Array, like: Array) -> Array:
@@ -34,33 +39,42 @@ def _with_alpha(rgb: Array, like: Array) -> Array:
 class Frames:
     """`unpack` and `pack` share no state, so each may have a thread of its own."""
 
-    def __init__(
-        self, source: Traits, output: Traits, proxy: MakeProxy, compare: Compare | None
-    ) -> None:
-        self._planes, self._turn, self._compare = Planes(source, output), source.turn, compare
+    def __init__(self, source: Traits, output: Traits, settings: Settings) -> None:
+        self._planes, self._turn = Planes(source, output), source.turn
+        self._compare = settings.compare
         self._proxy = None
         if transfer := colour.HDR_TRANSFERS_BY_CODE.get(source.transfer):
             primaries = colour.PRIMARIES_BY_CODE.get(source.primaries, colour.BT2020)
-            self._proxy = proxy(transfer, primaries)
+            self._proxy = settings.viewing.proxy(transfer, primaries)
             _log.info(
                 "The video is %s HDR. The network sees an SDR proxy, with white at %.0f nits.",
                 transfer.name,
                 colour.WHITE_NITS / 2**self._proxy.stops,
             )
 
-    def unpack(self, frame: Frame) -> Work:
-        stored = self._planes.stored(frame.picture)
+    def unpack(self, mark: Mark, frame: Frame) -> Work:
+        """`frame` is in the output's format."""
+        stored = frame.picture
         shown = signal = np.ascontiguousarray(self._turn.upright(self._planes.to_rgb(stored)))
         if self._proxy:
             shown = _with_alpha(self._proxy.show(signal[..., :3]), signal)
-        return Work(stored, signal, shown, frame.follows)
+        return Work(mark, stored, signal, shown, frame.follows)
 
     def pack(self, work: Work) -> av.VideoFrame:
-        before, after, turn = work.signal, work.rendered, self._turn.stored
-        assert after is not None
+        assert work.fetch
+        before, after, turn = work.signal, work.fetch(), self._turn.stored
         if self._proxy:
             after = self._proxy.restore(before[..., :3], work.shown[..., :3], after[..., :3])
             after = _with_alpha(after, before)
         if self._compare:
-            return self._planes.new_frame(turn(self._compare(before, after)), work.stored)
+            both = compare.compose(self._compare, before, after)
+            return self._planes.new_frame(turn(both), work.stored)
         return self._planes.edit(work.stored, turn(before), turn(after))
+
+
+def first_shown(footage: Footage) -> Array:
+    """What the network would see of the first frame."""
+    traits = footage.traits
+    with contextlib.closing(footage.frames()) as frames:
+        stored = Planes(traits, traits).stored(next(frames).picture)
+    return Frames(traits, traits, Settings()).unpack(Mark(0), Frame(stored, False)).shown

@@ -18,6 +18,11 @@ class Codec:
     crf: tuple[int, int] | None = None  # at qualities 1 and 99
     lossless: dict[str, str] | None = None
 
+    @property
+    def reordering(self) -> int:
+        """By how many frames decoding may run ahead of showing."""
+        return 2 if self.name in ("h264", "hevc") else 0
+
 
 CODECS = {
     codec.name: codec

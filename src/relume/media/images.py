@@ -74,11 +74,20 @@ def format_for(path: Path) -> Format:
 
 
 def write(
-    path: Path, pictures: Iterable[Picture], format: Format, quality: int | None, *, overwrite: bool
+    path: Path,
+    pictures: Iterable[Picture],
+    format: Format,
+    quality: int | None,
+    *,
+    overwrite: bool,
+    scratch: Path | None = None,
 ) -> None:
     """`pictures` are taken one at a time. What `format` cannot hold is named in a warning."""
     rest = map(Fitter(format), pictures)
-    with atomic_write(path, overwrite=overwrite) as partial, partial.open("w+b") as file:
+    with (
+        atomic_write(path, overwrite=overwrite, scratch=scratch) as partial,
+        partial.open("w+b") as file,
+    ):
         first = next(rest)
         try:
             if first.count > 1:

@@ -9,10 +9,8 @@ import numpy as np
 
 from relume.arrays import Array
 from relume.errors import RelumeError
-from relume.jobs.video_frames import Frames
-from relume.media import hdr
+from relume.jobs.video_frames import first_shown
 from relume.media.video import source
-from relume.media.video.decoder import Frame
 from relume.media.video.reader import VideoReader
 from relume.media.video.traits import nominal_rate
 
@@ -51,11 +49,10 @@ def frame_times(path: Path) -> Array:
     # These files' own times are missing or may restart, and the reader mends them.
     with contextlib.closing(VideoReader(path)) as reader:
         steps = np.arange(len(stamps)) / float(nominal_rate(reader.stream))
-        return float(reader.first_time) - zero + steps
+        return float(reader.footage.first_time) - zero + steps
 
 
 def frame_at(path: Path, seconds: float) -> Array:
     start = Fraction(max(0, float(seconds))).limit_denominator(10**6)
     with contextlib.closing(VideoReader(path, start=start)) as reader:
-        frame = next(item for item in reader if isinstance(item, Frame))
-        return Frames(reader.traits, reader.traits, hdr.Proxy, None).unpack(frame).shown
+        return first_shown(reader.footage)

@@ -1,5 +1,6 @@
 """Filling a pair set with rendered scenes: seeded, resumable, one process per core."""
 
+import contextlib
 import functools
 import multiprocessing
 from collections.abc import Callable, Iterator
@@ -15,6 +16,11 @@ from relume.training import photographs
 from relume.training.pairs import HELD_OUT, TRAIN, PairSet, read_picture
 from relume.training.scenes import furniture
 from relume.training.scenes.views import Layers, Studio
+
+Spread = Callable[
+    [Callable[[int], None], int, list[Path]], contextlib.AbstractContextManager[Iterator[None]]
+]
+"""Calls a function, which reads those files, with each number under a count."""
 
 _HOLD_OUT_EVERY = 20
 _WIDE_EVERY = 60
@@ -75,6 +81,17 @@ def _check_same(pairs: PairSet) -> None:
         )
 
 
+@contextlib.contextmanager
+def in_processes(
+    workers: int, function: Callable[[int], None], count: int, _: list[Path]
+) -> Iterator[Iterator[None]]:
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
+    try:
+        yield pool.map(function, range(count))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
 def generate(
     folder: Path,
     *,
@@ -84,7 +101,7 @@ def generate(
     views: int,
     size: int,
     seed: int,
-    workers: int,
+    spread: Spread,
     progress: Callable[[int, int], None],
 ) -> PairSet:
     """Render the scenes that `folder` still lacks. Held-out scenes use held-out furniture only."""
@@ -95,12 +112,9 @@ def generate(
     if any((folder / name).exists() for name in ("pairs.json", "input", TRAIN)):
         _check_same(pairs)
     pairs.save()
-    _add_photographs(pairs, album, scenes)
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
-    try:
-        finished = pool.map(functools.partial(_render_scene, pairs, items), range(scenes))
+    render = functools.partial(_render_scene, pairs, items)
+    with spread(render, scenes, sorted({item.library for item in items})) as finished:
+        _add_photographs(pairs, album, scenes)
         for done, _ in enumerate(finished, 1):
             progress(done, scenes)
-    finally:
-        pool.shutdown(cancel_futures=True)
     return pairs

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import av
 from av.container import InputContainer
@@ -40,20 +40,21 @@ class Decoder:
         # FFmpeg's own VP8 and VP9 decoders drop transparency.
         name = {"vp8": "libvpx", "vp9": "libvpx-vp9"}.get(self._context.name)
         if name and {k.lower(): v for k, v in stream.metadata.items()}.get("alpha_mode") == "1":
-            self._context = av.VideoCodecContext.create(name, "r")
+            self._context = cast(av.VideoCodecContext, av.CodecContext.create(name, "r"))
         # Broadcast formats are made to be joined midway and to outlast glitches.
-        self._broadcast = Flags.ts_discont in Flags(file.format.flags & Flags.ts_discont.value)
+        self._broadcast = bool(file.format.flags & cast(int, Flags.ts_discont.value))
         # AVI has only the times of decoding, and for these codecs FFmpeg guesses the rest wrongly.
         self._guessed = file.format.name == "avi" and self._context.name in ("h264", "hevc")
         rate = nominal_rate(stream)
         self._clock = FrameClock(rate, stream.time_base or 1 / rate)
         self._frames, self._follows, self._glitched = 0, True, False
         self._restarts: list[int] = []  # the times from which frames belong to a new part
-        self._until: Fraction | None = None
+        self._wants_frames = True
+        self._end: Fraction | None = None
 
-    def drop_frames(self, end: Fraction) -> None:
+    def drop_frames(self, end: Fraction | None) -> None:
         """From now on give only the other streams, and those only as far as they reach `end`."""
-        self._until = end + _INTERLEAVE
+        self._wants_frames, self._end = False, end
 
     def _trouble(self, cause: str) -> None:
         if not self._broadcast:
@@ -95,7 +96,8 @@ class Decoder:
         splices, now, end = Splices(), Fraction(0), Fraction(0)
         try:
             for packet in self._file.demux():
-                if self._until is not None and (packet.is_corrupt or now > self._until):
+                broken = packet.is_corrupt and not self._broadcast
+                if self._end is not None and (broken or now > self._end + _INTERLEAVE):
                     return
                 if packet.is_corrupt and not self._is_early(packet.pts):
                     self._trouble("a broken packet")
@@ -109,7 +111,7 @@ class Decoder:
         except av.FFmpegError as error:
             cause = f"{error.strerror}, after {self._frames} frames"
             raise source.damaged(self._path, cause) from error
-        if self._until is None:
+        if self._wants_frames:
             self._check_end(float(end))
 
     def _check_end(self, end: float) -> None:
@@ -124,7 +126,7 @@ class Decoder:
         for packet in self._packets():
             if packet.stream.index != self._stream.index:
                 yield packet
-            elif self._until is None:
+            elif self._wants_frames:
                 early = self._is_early(packet.pts)
                 if early and packet.is_keyframe:
                     held.clear()

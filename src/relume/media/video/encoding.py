@@ -3,8 +3,10 @@
 import logging
 import os
 from dataclasses import dataclass, replace
+from typing import cast
 
 import av
+from av.codec.context import Flags
 
 from relume.errors import RelumeError
 from relume.media.codecs import CODECS, DEFAULT_QUALITY, LOSSLESS, Codec, Container
@@ -27,7 +29,8 @@ class Encoding:
     pixel_format: str  # as the encoder takes it
     options: dict[str, str]
     traits: Traits  # of the output
-    threads: int
+    threads: int = 1
+    header: bytes = b""  # what the encoder puts before the first frame
 
     def configure(self, context: av.VideoCodecContext) -> None:
         traits = self.traits
@@ -41,16 +44,23 @@ class Encoding:
         if traits.pixel_aspect:
             context.sample_aspect_ratio = traits.pixel_aspect
 
-    def works(self) -> bool:
-        """Only opening an encoder tells for sure whether it takes a size and rate."""
-        context = av.VideoCodecContext.create(self.encoder, "w")
+    def open(self) -> av.VideoCodecContext:
+        """An encoder whose packets suit any stream that `configure` has set up."""
+        os.environ.setdefault("SVT_LOG", "0")  # the AV1 encoder has no other way to be quiet
+        context = cast(av.VideoCodecContext, av.CodecContext.create(self.encoder, "w"))
         self.configure(context)
+        context.flags |= Flags.global_header
+        context.open()
+        return context
+
+    def tried(self) -> "Encoding | None":
+        """With its header. Only opening an encoder tells whether it takes a size and rate."""
         try:
-            context.open()
-            context.encode(None)
+            encoder = self.open()
+            encoder.encode(None)
         except av.FFmpegError:
-            return False
-        return True
+            return None
+        return replace(self, header=encoder.extradata or b"")
 
 
 def _offers(codec: Codec, container: Container, lossless: bool) -> dict[Samples, tuple[str, str]]:
@@ -124,9 +134,12 @@ def _options(codec: Codec, traits: Traits, quality: int) -> dict[str, str]:
         options["crf"] = str(round(worst + (best - worst) * (quality - 1) / 98))
     if codec.name == "prores":
         options["profile"] = _prores_profile(traits.samples, quality)
+    if codec.name == "h264":
+        parameters["cpu-independent"] = "1"  # or with AVX-512, each run gives other bytes
     if codec.name == "hevc":
         options["a53cc"] = "1"
-        parameters["log-level"] = "none"
+        # With `info`, the header would name the CPU and the threads, and differ between machines.
+        parameters |= {"log-level": "none", "info": "0"}
     if traits.interlaced and codec.name in ("h264", "prores", "ffv1") and traits.height % 4 == 0:
         options["flags"] = "+ildct"
     if traits.chroma_location:
@@ -166,11 +179,8 @@ def _report(source: Traits, encoding: Encoding, quality: int | None) -> None:
         _log.warning("ffv1 is always lossless, so the quality has no effect.")
 
 
-def choose(
-    source: Traits, container: Container, name: str | None, quality: int | None, threads: int
-) -> Encoding:
+def choose(source: Traits, container: Container, name: str | None, quality: int | None) -> Encoding:
     """Without a name, the container's first codec that keeps the depth and the transparency."""
-    os.environ.setdefault("SVT_LOG", "0")  # the AV1 encoder has no other way to be quiet
     candidates = []
     for codec in (CODECS[known] for known in ([name] if name else container.codecs)):
         lossless = codec.lossless is not None and (quality == LOSSLESS or codec.name == "ffv1")
@@ -178,9 +188,7 @@ def choose(
             samples = _closest(source, codec, list(offers), lossless)
             traits = _output_traits(source, codec, samples)
             options = _options(codec, traits, quality or DEFAULT_QUALITY)
-            candidates.append(
-                Encoding(container, codec, *offers[samples], options, traits, threads)
-            )
+            candidates.append(Encoding(container, codec, *offers[samples], options, traits))
 
     def loss(encoding: Encoding) -> tuple[int, ...]:
         before, after = source.samples, encoding.traits.samples
@@ -191,9 +199,9 @@ def choose(
             source.is_hdr and encoding.codec.name == "h264",  # few players show its HDR
         )
 
-    for encoding in sorted(candidates, key=loss):
-        if encoding.works():
-            if encoding is not candidates[0]:
+    for candidate in sorted(candidates, key=loss):
+        if encoding := candidate.tried():
+            if candidate is not candidates[0]:
                 _log.info("The codec is %s, which suits this video best.", encoding.codec.name)
             _report(source, encoding, quality)
             return encoding

@@ -2,27 +2,31 @@
 
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
 
 import av
 
 from relume.errors import RelumeError
 from relume.media.video.decoder import Frame
 from relume.media.video.pixel_formats import Converter, filter_graph
-from relume.media.video.traits import BOTTOM_FIRST, Traits
+from relume.media.video.traits import BOTTOM_FIRST, PROGRESSIVE, Traits
 
 _SMALLEST = 16  # the filter needs 3x4 samples in every plane
 
 
-def deinterlaced(
-    items: Iterator["Frame | av.Packet[Any]"], traits: Traits
-) -> Iterator["Frame | av.Packet[Any]"]:
-    """The frames that come out count time in half the ticks of those that go in."""
+def as_fields(traits: Traits) -> Traits:
+    """Those of the frames that `deinterlaced` gives."""
     if min(traits.width, traits.height) < _SMALLEST:
         raise RelumeError(
             f"A {traits.width}x{traits.height} video is too small to deinterlace. "
             "Leave out --deinterlace."
         )
+    return replace(
+        traits, field_order=PROGRESSIVE, rate=traits.rate * 2, time_base=traits.time_base / 2
+    )
+
+
+def deinterlaced(items: Iterator[Frame], traits: Traits) -> Iterator[Frame]:
     planar = traits.samples.planar_format
     convert = Converter(planar, traits.width, traits.height, traits.coding)
     graph: av.filter.Graph | None = None
@@ -41,9 +45,6 @@ def deinterlaced(
 
     last = None
     for item in items:
-        if not isinstance(item, Frame):
-            yield item
-            continue
         picture = convert(item.picture, traits.coding)
         if graph is None:
             # A frame that is flagged as interlaced also says which field is first.

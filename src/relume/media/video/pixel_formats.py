@@ -30,7 +30,7 @@ CHROMA_STEPS = {
     "410": (4, 4),
 }
 _CAREFUL = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
-_CAREFUL |= Interpolation.FULL_CHR_H_INP
+_CAREFUL |= Interpolation.FULL_CHR_H_INP | Interpolation.BITEXACT
 
 
 @dataclass(frozen=True)

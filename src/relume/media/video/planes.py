@@ -4,6 +4,8 @@ The edit is added to the source's own samples, so what the network leaves alone 
 and subsampled colour is never resampled.
 """
 
+import zlib
+
 import av
 import cv2
 import numpy as np
@@ -88,9 +90,16 @@ class Planes:
     def _views(self, frame: av.VideoFrame) -> list[Array]:
         dtype = np.uint8 if self._output.samples.depth == 8 else np.dtype("<u2")
         return [
-            np.frombuffer(plane, dtype).reshape(plane.height, -1)[:, : plane.width]
+            np.frombuffer(memoryview(plane), dtype).reshape(plane.height, -1)[:, : plane.width]
             for plane in frame.planes
         ]
+
+    def checksum(self, frame: av.VideoFrame) -> int:
+        """Of a frame from `stored`: its samples and its time."""
+        total = zlib.crc32(str(frame.pts).encode())
+        for plane in self._views(frame):
+            total = zlib.crc32(np.ascontiguousarray(plane).data, total)
+        return total
 
     def to_rgb(self, frame: av.VideoFrame) -> Array:
         planes = self._views(frame)

@@ -66,6 +66,17 @@ class Span:
             elif self._trim(item):
                 yield item
 
+    def within(self, decoder: Decoder) -> Iterator[Frame]:
+        """The frames of `cut` once it has settled the origin, from wherever `decoder` begins."""
+        for item in decoder:
+            if isinstance(item, Frame):
+                time = _time(item.picture)
+                if self.end is not None and time >= self.end:
+                    return
+                if self.start is None or time >= self.start:
+                    item.picture.pts = _ticks(item.picture, time - self.origin)
+                    yield item
+
     def _from_start(self, frame: Frame, until: Fraction) -> Frame:
         assert self.start is not None
         start, picture = self.start + _ROUNDING, frame.picture

@@ -5,6 +5,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 import av
+from av.container import OutputContainer
 from av.subtitles.stream import SubtitleStream
 from av.subtitles.subtitle import AssSubtitle, SubtitleSet
 
@@ -24,7 +25,9 @@ def _text(event: bytes) -> bytes:
 
 
 class Subtitles:
-    def __init__(self, source: SubtitleStream, stream: SubtitleStream) -> None:
+    def __init__(self, source: SubtitleStream, file: OutputContainer, encoder: str) -> None:
+        stream = file.add_stream(encoder)
+        assert isinstance(stream, SubtitleStream)
         self._decoder, self.stream = source.codec_context, stream
         self._decoder.open(strict=False)
         stream.codec_context.subtitle_header = self._decoder.subtitle_header

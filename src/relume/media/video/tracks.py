@@ -152,7 +152,7 @@ def add_track(
         ways.append((lambda f: _Sound(f, source, container.sound), f"{becomes}{container.sound}."))
     if isinstance(source, SubtitleStream) and source.codec_context and source.codec.text_sub:
         text = container.subtitles
-        ways.append((lambda f: Subtitles(source, f.add_stream(text)), f"{becomes}{text}."))
+        ways.append((lambda f: Subtitles(source, f, text), f"{becomes}{text}."))
     for add, warning in ways:
         if _fits(container, add, source):
             if warning:

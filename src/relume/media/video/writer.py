@@ -1,15 +1,17 @@
 """Writing a video that is like its source in all but the look of its frames."""
 
 import contextlib
+import heapq
+import itertools
 import logging
 import math
+from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 import av
 from av.stream import Disposition
-from av.video.frame import PictureType
 
 from relume.media.video import matroska, side_data, tags
 from relume.media.video.encoding import Encoding
@@ -17,6 +19,7 @@ from relume.media.video.reader import VideoReader
 from relume.media.video.source import file_url
 from relume.media.video.tracks import Track, add_track
 
+_FIRST_PACKETS = 4
 _log = logging.getLogger("relume")
 
 
@@ -28,23 +31,26 @@ def _movie_timescale(source: VideoReader, tick: Fraction) -> int:
     return next((n for n in (exact, tick.denominator) if 1000 <= n < 2**30 / seconds), 1000)
 
 
+def _seconds(packet: "av.Packet[Any]") -> float:
+    return -math.inf if packet.dts is None else float(packet.dts * packet.time_base)
+
+
 class VideoWriter:
-    """Settles on creation what it cannot keep, and says so. Call `finish`, and always `close`."""
+    """Settles on creation what it cannot keep, and says so. Call `write`, and always `close`."""
 
     def __init__(self, path: Path, source: VideoReader, encoding: Encoding) -> None:
         self._path, self._encoding, self._traits = path, encoding, encoding.traits
-        self._durations: dict[int, int] = {}  # by timestamp, while the encoder holds the frame
+        self._source = source
         self._tracks: dict[int, Track] = {}
-        self._frames = 0
         container = encoding.container
-        # PyAV cannot tell Matroska's muxer the shape of the pixels, so `finish` does.
+        # PyAV cannot tell Matroska's muxer the shape of the pixels, so `write` does.
         self._reshapes = container.is_matroska and self._traits.pixel_aspect not in (None, 1)
         file_tags = tags.current(source.file.metadata)
         options = self._matroska_options() if container.is_matroska else self._mp4_options(source)
         # The muxer would otherwise shift all streams to make the earliest timestamp zero.
         options["avoid_negative_ts"] = "disabled"
-        if encoding.codec.crf is None:  # large packets that come at once: hold few for interleaving
-            options["max_interleave_delta"] = str(av.time_base)
+        # `write` brings the streams in step, so the muxer need hold few packets to interleave them.
+        options["max_interleave_delta"] = str(av.time_base)
         self._file = av.open(file_url(path), "w", container.format, container_options=options)
         with contextlib.ExitStack() as failure:
             failure.callback(self.close)
@@ -58,7 +64,8 @@ class VideoWriter:
             self._file.set_chapters(source.span.chapters(source.file.chapters()))
             self._file.start_encoding()
             failure.pop_all()
-        self._check_clock(source.first_time)
+        assert (self._video.codec_context.extradata or b"") == encoding.header
+        self._check_clock(source.footage.first_time)
 
     def _matroska_options(self) -> dict[str, str]:
         return {"default_mode": "passthrough", "write_crc32": str(int(not self._reshapes))}
@@ -92,7 +99,7 @@ class VideoWriter:
 
     def _settle_timecode(self, source: VideoReader) -> None:
         """A timecode counts frames from the source's first."""
-        if source.span.start is None and not source.deinterlaces:
+        if source.span.start is None and not source.footage.deinterlaces:
             return
         holders = (self._file.metadata, *(stream.metadata for stream in self._file.streams))
         stale = [(each, key) for each in holders for key in each if key.lower() == "timecode"]
@@ -106,26 +113,27 @@ class VideoWriter:
         if traits.time_base % tick and (first % tick or (1 / traits.rate) % tick):
             _log.warning("The container rounds timestamps to %g ms.", float(tick * 1000))
 
-    def write_frame(self, frame: av.VideoFrame) -> None:
-        """Add a frame from `Planes`, at the time that it carries."""
-        frame.pict_type = PictureType.NONE  # or the encoder would copy the source's key frames
-        self._durations[frame.pts or 0] = frame.duration
-        self._frames += 1
-        self._encode(frame)
+    def _join(self, pictures: Iterable["av.Packet[Any]"]) -> Iterator["av.Packet[Any]"]:
+        """With times of decoding that run on from piece to piece, as one encoder's would."""
+        pictures = iter(pictures)
+        first = list(itertools.islice(pictures, _FIRST_PACKETS))
+        times = sorted(packet.pts or 0 for packet in first)
+        # With a longer step than any between the frames, MP4 would lose the start's offset.
+        step = min([first[0].duration or 1, *(b - a for a, b in itertools.pairwise(times))])
+        shown = [times[0] + n * step for n in range(-self._encoding.codec.reordering, 0)]
+        for packet in itertools.chain(first, pictures):
+            packet.dts = heapq.heappushpop(shown, packet.pts or 0)
+            packet.stream, packet.time_base = self._video, self._traits.time_base
+            yield packet
 
-    def _encode(self, frame: av.VideoFrame | None) -> None:
-        for packet in self._video.encode(frame):
-            packet.duration = self._durations.pop(packet.pts or 0, 0)
-            if frame is None and self._frames <= 2:  # x265 leaves these times uninitialised
-                packet.dts = packet.pts
-            self._file.mux(packet)
-
-    def write_packet(self, packet: "av.Packet[Any]") -> None:
-        if packet.size and (track := self._tracks.get(packet.stream.index)):
-            self._file.mux(track.convert(packet))
-
-    def finish(self) -> None:
-        self._encode(None)
+    def write(self, pictures: Iterable["av.Packet[Any]"]) -> None:
+        """The whole file, from these encoded frames and the source's other streams."""
+        others = self._source.packets() if self._tracks else ()
+        for packet in heapq.merge(self._join(pictures), others, key=_seconds):
+            if packet.stream is self._video:
+                self._file.mux(packet)
+            elif packet.size and (track := self._tracks.get(packet.stream.index)):
+                self._file.mux(track.convert(packet))
         for track in self._tracks.values():
             self._file.mux(track.finish())
         self._file.close()

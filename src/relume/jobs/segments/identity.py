@@ -1,0 +1,90 @@
+"""What must stay the same for a job to be continued."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from relume.errors import RelumeError
+from relume.files import open_input
+from relume.frame.controls import Controls
+from relume.jobs.segments.job import Job
+from relume.jobs.setup import Setup
+
+_SAMPLES, _SAMPLE_BYTES = 16, 1 << 16
+
+
+def digest(parts: Iterable[object]) -> str:
+    total = hashlib.sha256()
+    for part in parts:
+        total.update(part if isinstance(part, bytes) else json.dumps(part).encode())
+    return total.hexdigest()[:32]
+
+
+def _sample(path: Path) -> str:
+    """A digest of a file's size, and of all its bytes up to 1 MB or as many from all over it."""
+    try:
+        with open_input(path) as file:
+            size = file.seek(0, os.SEEK_END)
+            parts: list[object] = [size]
+            for index in range(_SAMPLES):
+                file.seek(max(size - _SAMPLE_BYTES, 0) * index // (_SAMPLES - 1))
+                parts.append(file.read(_SAMPLE_BYTES))
+    except (OSError, RelumeError):
+        return "unreadable"
+    return digest(parts)
+
+
+def _content(path: Path) -> str:
+    with open_input(path) as file:
+        return digest(file)
+
+
+def _status(path: Path) -> tuple[int, ...]:
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def stamp(job: Job, more: str) -> str:
+    """While this stays the same, so do the frames. If it changes, they have to be compared."""
+    return digest([more, *map(_status, job.inputs)])
+
+
+def of(job: Job, setup: Setup, own: dict[str, object]) -> dict[str, Any]:
+    """By the names that a user knows. It holds no paths, so a job may be moved."""
+    settings, usual = job.settings, vars(Controls())
+    guides = {
+        name: _content(source) if isinstance(source, Path) else "numbered"
+        for name, source in settings.sources.items()
+    }
+    viewing = asdict(settings.viewing)
+    if viewing["ocio"] and os.path.isfile(viewing["ocio"]):  # noqa: PTH113
+        viewing["ocio"] = _content(Path(viewing["ocio"]))
+    known = {
+        "input": digest([_sample(job.inputs[0]), *(path.name for path in job.outputs)]),
+        "model": digest([setup.model.digest(), sorted(setup.model.controls)]),
+        "precision": setup.precision or setup.model.precision,
+        "backend": setup.backend,
+        "device": setup.device.partition(":")[0],
+        # Leaving out the defaults lets a later Relume, with more controls, continue the job.
+        **{name: value for name, value in vars(settings.controls).items() if value != usual[name]},
+        "seed": setup.seed + settings.controls.seed,
+        **viewing,
+        **{name: getattr(settings, name) for name in ("motion", "layer", "compare", "quality")},
+    }
+    return json.loads(json.dumps(known | guides | own, default=str))
+
+
+def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    def describe(name: str) -> str:
+        values = ["the default" if (v := each.get(name)) is None else v for each in (before, now)]
+        is_digest = any(isinstance(value, str) and len(value) == 32 for value in values)
+        return f"the {name}" if is_digest else "{} (from {} to {})".format(name, *values)
+
+    return [describe(name) for name in before | now if before.get(name) != now.get(name)]

@@ -1,0 +1,97 @@
+"""Cutting a job into segments that workers can render side by side."""
+
+import bisect
+import itertools
+import logging
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from relume.jobs.segments.crews import Crew
+from relume.jobs.segments.job import Job, Mark
+from relume.jobs.segments.store import Segment
+from relume.jobs.segments.worker import Order, Worker, checksum_of
+
+WARM_UP = 6  # frames. History weighs 3/4 at most, so they shrink a join's error by 15 dB or more.
+_LEAST_WARM_UPS = 10  # a segment's length in warm-ups, however slow its frames are
+_SHARES = 4  # of a folder for each worker, so that one with large files does not hold up the end
+_REACH = 0.25  # of a segment's length, within which its end moves to a cut
+_LEAST_SCANNED, _MOST_SCANNED = 8, 1000  # frames at a time
+_log = logging.getLogger("relume")
+
+
+def _ends(count: int, length: int, workers: int) -> list[int]:
+    """Of equal segments no longer than `length`, as many for each worker."""
+    parts = min(count, math.ceil(count / length / workers) * workers)
+    return [count * n // parts for n in range(parts + 1)]
+
+
+def for_files(first: int, end: int, length: int, workers: int) -> list[Order]:
+    ends = [first + n for n in _ends(end - first, length, workers * _SHARES)]
+    return [Order(a, b - a, Mark(a), 0, None) for a, b in itertools.pairwise(ends)]
+
+
+def _nearest_cut(cuts: list[int], end: int, reach: float) -> int:
+    at = bisect.bisect(cuts, end)
+    near = (cut for cut in cuts[max(at - 1, 0) : at + 1] if abs(cut - end) <= reach)
+    return min(near, key=lambda cut: abs(cut - end), default=end)
+
+
+def for_stream(
+    marks: list[Mark], cuts: list[int], length: int, workers: int, after: tuple[int, int] | None
+) -> Iterator[Order]:
+    """`cuts` are the indices in `marks` at which history starts afresh, in order.
+
+    Where `marks` go on from a committed segment, `after` is its first frame and its last counter.
+    """
+    ends = _ends(len(marks), max(length, WARM_UP * _LEAST_WARM_UPS), workers)
+    reach = _REACH * ends[1]
+    ends = sorted({0, len(marks), *(_nearest_cut(cuts, end, reach) for end in ends[1:-1])})
+    for start, end in itertools.pairwise(ends):
+        cut = cuts[at - 1] if (at := bisect.bisect(cuts, start)) else None
+        lead = max(start - WARM_UP, cut or 0)
+        saved, counted = after if after and cut is None else (None, 0)
+        yield Order(
+            first=marks[start].place,
+            length=end - start,
+            lead=marks[lead],
+            counter=counted + lead - (cut or 0),
+            checksum=checksum_of(marks[start:end]),
+            after=None if lead else saved,
+        )
+
+
+def _scan(
+    job: Job, crew: Crew, last: Segment | None, expected: int | None
+) -> tuple[list[Mark], list[int]]:
+    """Every frame after `last`, and the indices among them of the cuts."""
+    _log.info("Looking for cuts.")
+    first = last.end if last else 0
+    share = math.ceil(((expected or 0) - first) / len(crew))
+    step = min(max(share, _LEAST_SCANNED), _MOST_SCANNED) if expected else _MOST_SCANNED
+    # Only decoding tells a video's frames. Workers start on each stretch as soon as it is known.
+    starts: Iterable[Mark] = map(Mark, range(first, len(job.outputs), step))
+    if not job.outputs:
+        starts = itertools.islice(job.marks(last.next if last else None), 0, None, step)
+    # Each stretch takes in the next one's first frame, which cannot be judged by itself.
+    calls = ((m, step + 1, last.first if last and m.place == first else None) for m in starts)
+    stretches = sorted(crew.map(Worker.scan, calls))
+    found = stretches[0][:1] + [frame for stretch in stretches for frame in stretch[1:]]
+    return [mark for mark, _ in found], [index for index, (_, cut) in enumerate(found) if cut]
+
+
+def plan(job: Job, crew: Crew, last: Segment | None, length: int, total: int | None) -> list[Order]:
+    """For all that comes after `last`. `total` is the expected number of frames."""
+    if not job.is_stream:
+        return for_files(last.end if last else 0, len(job.outputs), length, len(crew))
+    marks, cuts = _scan(job, crew, last, total)
+    after = (last.first, last.counter) if last else None
+    return list(for_stream(marks, cuts, length, len(crew), after))
+
+
+def to_record(orders: list[Order]) -> dict[str, Any]:
+    return {"orders": [order._asdict() for order in orders]}
+
+
+def from_record(record: dict[str, Any]) -> list[Order]:
+    return [Order(**order | {"lead": Mark(*order["lead"])}) for order in record["orders"]]

@@ -1,0 +1,33 @@
+"""A real Ray cluster on the loopback address: a head without cores, and two one-core nodes."""
+
+import contextlib
+import os
+import tempfile
+from unittest import mock
+
+from ray.cluster_utils import Cluster
+
+from relume.jobs.cluster import connection
+
+NODE = {"object_store_memory": 80 << 20, "resources": {"TPU": 0}, "num_gpus": 0}
+# So that a dead node is noticed in seconds.
+HEALTH = {"health_check_period_ms": 500, "health_check_initial_delay_ms": 0}
+
+
+@contextlib.contextmanager
+def two_nodes():
+    root = "/tmp" if os.name == "posix" else None  # short, since sockets go there
+    with (
+        connection.private(),
+        tempfile.TemporaryDirectory(dir=root, ignore_cleanup_errors=True) as folder,
+        mock.patch.dict(os.environ, RAY_TMPDIR=folder),
+    ):
+        cluster = Cluster(enable_token_auth=False)
+        try:
+            head = {"include_dashboard": False, "include_log_monitor": False, "no_monitor": True}
+            cluster.add_node(num_cpus=0, _system_config=HEALTH, **head, **NODE)
+            for _ in range(2):
+                cluster.add_node(num_cpus=1, **NODE)
+            yield cluster
+        finally:
+            cluster.shutdown()

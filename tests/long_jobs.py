@@ -1,0 +1,128 @@
+"""Small jobs of each kind with short segments, and ways to stop them midway."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import cv2
+import numpy as np
+from clips import MODEL, write_clip
+from PIL import Image
+from support import scenery
+
+import relume
+from relume.jobs.segments import pace
+
+KINDS = ["video", "sequence", "folder"]
+SEGMENT = 4
+
+
+def shots(*lengths, width=48, height=32):
+    """Pans, dark and bright in turn, so that each begins with a cut."""
+    pictures = []
+    for shot, length in enumerate(lengths):
+        wide = scenery(width + length, height, shot) // 2 + np.uint8(125 * (shot % 2))
+        pictures += [wide[:, step : step + width].copy() for step in range(length)]
+    return pictures
+
+
+def write_input(kind, folder, pictures):
+    """Returns the input's name, and the output's within a folder of outputs."""
+    if kind == "video":
+        options = {"sound": "aac", "encoder_options": {"g": "5"}}
+        return write_clip(folder / "in.mp4", pictures, **options), "out.mp4"
+    (folder / "in").mkdir(exist_ok=True)
+    for number, picture in enumerate(pictures):
+        Image.fromarray(picture).save(folder / "in" / f"f{number:04d}.png")
+    return (folder / "in", "") if kind == "folder" else (folder / "in" / "f%04d.png", "f%04d.png")
+
+
+def render(source, output, **options):
+    return relume.render_file(source, output, **{"model": MODEL, "threads": 1} | options)
+
+
+def contents(folder):
+    """Every file and folder, hidden ones too."""
+    found = sorted(folder.rglob("*"))
+    return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in found}
+
+
+def interrupted(source, output, at, **options):
+    def progress(done, _):
+        if done >= at:
+            raise KeyboardInterrupt
+
+    try:
+        render(source, output, progress=progress, **options)
+    except KeyboardInterrupt:
+        return
+    raise AssertionError("the job ended first")
+
+
+def _die(folder, synced):
+    """With `synced`, as in a power cut: what was written after the last fsync is lost."""
+    for path in Path(folder).rglob("*") if synced is not None else ():
+        if path.is_file() and (status := path.stat()):
+            os.truncate(path, synced.get(status.st_ino, 0))
+    os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
+
+
+def _child(source, output, folder, moment, power_cut, counts):
+    """Dies at the `moment`th call into C, in any thread. `counts` gets those, and the progress."""
+    pace.MOST_FRAMES, fsync, dying = SEGMENT, os.fsync, threading.Lock()
+    old = [path.stat() for path in Path(folder).rglob("*")]
+    synced = {status.st_ino: status.st_size for status in old}
+
+    def noted(descriptor):
+        status = os.fstat(descriptor)
+        synced[status.st_ino] = status.st_size
+        fsync(descriptor)
+
+    def watch(frame, event, _):
+        if event == "c_call":
+            with dying:
+                counts[0] += 1
+                if counts[0] == moment:
+                    _die(folder, synced if power_cut else None)
+
+    def progress(done, _):
+        counts[1] = done
+
+    os.fsync = noted
+    threading.setprofile(watch)
+    sys.setprofile(watch)
+    render(source, output, resume=True, progress=progress)
+
+
+def _killed(source, output, folder, moment, power_cut=False):
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    counts = context.RawArray("q", 2)
+    child = context.Process(target=_child, args=(source, output, folder, moment, power_cut, counts))
+    child.start()
+    child.join(300)
+    assert (child.exitcode != 0) == (counts[0] == moment), child.exitcode
+    return tuple(counts)
+
+
+def _import_all(folder):
+    cv2.setNumThreads(1)  # threads do not survive a fork
+    for kind in KINDS:
+        source, name = write_input(kind, folder, shots(2))
+        render(source, folder / kind / name)
+
+
+@contextlib.contextmanager
+def killer(folder):
+    """Runs jobs that die, and gives each one's calls and its last report of progress.
+
+    They are forked from a clean process that has imported everything, which is ten times as quick.
+    """
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), _import_all, [folder]
+    ) as pool:
+        yield lambda *arguments: pool.submit(_killed, *arguments).result()
