@@ -60,6 +60,19 @@ class Table:
         with mock.patch.dict(os.environ, held):
             yield from self._shares(numpy_rate)
 
+    def int8(self) -> Rows:
+        for isa in _kernels.usable_instruction_sets():
+            if not _kernels.int8_twin(isa):
+                continue
+            with mock.patch.dict(os.environ, RELUME_ISA=isa.name):
+                job = FULL_HD, self._threads, self._repeats
+                gain, seconds, decibels = in_fresh_process(whole_frames.int8_gain, *job)
+            yield (
+                f"default, {isa.name}: speed of Renderer.render in int8, over float",
+                f"{gain:.2f}",
+                f"{seconds:.3f} s; {decibels:.0f} dB from the float picture",
+            )
+
     def rivals(self) -> Rows:
         if missing := rivals.missing_packages():
             sys.exit(f"The rivals need: pip install {' '.join(missing)}")

@@ -1,5 +1,6 @@
 """What a frame, a video and a command take beyond the network."""
 
+import functools
 import itertools
 import os
 import subprocess
@@ -57,6 +58,21 @@ def render_ratios(size: Size, threads: int, repeats: int) -> dict[str, float]:
     }
     seconds = _best_in_turns(works, repeats)
     return {name: seconds[name] / seconds["network"] for name in ("supplied", "estimated")}
+
+
+def int8_gain(size: Size, threads: int, repeats: int) -> tuple[float, float, float]:
+    """Float's time over int8's, int8's time, and the PSNR between their pictures."""
+    import cv2
+
+    scene = cv2.imread(str(Path(__file__).parents[1] / "docs/courtyard.png"))[..., ::-1]
+    frame = cv2.resize(scene, size, interpolation=cv2.INTER_CUBIC) / np.float32(255)
+    works = {}
+    for name in ("float", "int8"):
+        renderer = relume.Renderer(backend="native", precision=name, threads=threads)
+        works[name] = functools.partial(renderer.render, frame, reset=True)
+    seconds = _best_in_turns(works, repeats)
+    decibels = cv2.PSNR(works["float"](), works["int8"](), 1)
+    return seconds["float"] / seconds["int8"], seconds["int8"], decibels
 
 
 def render_megabytes(source: str, size: Size, threads: int, frames: int) -> float | None:

@@ -35,17 +35,23 @@ INLINE void normalise(const float* raw, float length, Unit* to) {
   }
 }
 
-INLINE Packed head_matrices(const Block& block, int h, Weights& weights) {
+INLINE Matrix head_matrices(const Block& block, int h, Weights& weights) {
   return weights.columns(block.qkv, block.width, {3 * h * kHeadWidth, 3 * kHeadWidth});
 }
 
 // The queries, keys and values of head h. `raw` is 32 FP32 rows to work in.
 template <bool kFp8>
-[[gnu::noinline]] void project_head(const Block& block, int h, Packed w, const Unit* y, Head to,
+[[gnu::noinline]] void project_head(const Block& block, int h, Matrix w, const Unit* y, Head to,
                                     float* raw) {
   const int rows = w.rows;
   const auto part = [w](int i) { return w.from_output(i * kHeadWidth); };
   const float scale = block.head_scale[h] * (block.kind == Kind::global ? 5.65625f : 1.f);
+  if constexpr (kByteWeight != 0) {  // one product, so that y is rounded once
+    product(y, rows, w, 3 * kHeadWidth, FromZero{}, ToFloat{to.q});
+    normalise<false>(to.q, scale, to.q);
+    normalise<false>(to.k, 1.f, to.k);
+    return;
+  }
   for (int i = 0; i < 2; ++i) {
     product(y, rows, part(i), kHeadWidth, FromZero{}, ToFloat{raw});
     normalise<kFp8>(raw, i ? 1.f : scale, i ? to.k : to.q);
@@ -108,7 +114,7 @@ template <bool kFp8>
 
 // From scratch.x to head h's rows of scratch.mixed.
 template <bool kFp8>
-void window_head(const Block& block, int h, Packed w, const Scratch& scratch) {
+void window_head(const Block& block, int h, Matrix w, const Scratch& scratch) {
   const Head head{scratch.work + kTile * kTile};
   project_head<kFp8>(block, h, w, scratch.x, head, scratch.work);
   window_attention<kFp8>(head, block.prior + h * kTile * kTile, scratch.work,
@@ -126,10 +132,12 @@ void global_attention(const Unit* q, Unit* first, Index stride, int tokens, floa
   for (int start = 0; start < tokens; start += kTile) {
     const Head head{first + start / kTile * stride};
     const int keys = tokens - start < kTile ? tokens - start : kTile;
-    product(q, kHeadRows, Keys{head.k}, keys, FromZero{}, [&](int n, int t, Panel& panel) INLINED {
+    const Head next{start + kTile < tokens ? head.q + stride : head.q};
+    const auto to_weights = [&](int n, int t, Panel& panel) INLINED {
       weigh<global_exp>(panel, totals + t);
       store_operand<kFp8, true>(weights + t, kTile, n, panel);
-    });
+    };
+    sweep<true>(q, {0, kHeadRows}, Keys{head.k}, {0, keys}, FromZero{}, to_weights, next.k);
     product(weights, keys / kPack, Values{head.v}, kHeadWidth, From{numerator}, ToFloat{numerator});
   }
   invert(totals);

@@ -1,5 +1,7 @@
 #include "cpu.h"
 
+#include <string_view>
+
 #if defined(RELUME_X86)
 #include <cpuid.h>
 #elif defined(RELUME_ARM) && defined(__APPLE__)
@@ -11,16 +13,24 @@
 namespace relume {
 
 extern const InstructionSet portable, avx2, avx512, avx512bf16, neon, neonbf16;
+extern const InstructionSet avx2int8, avx512int8;
+
+#if defined(RELUME_X86)
+namespace {
+
+// CPUID is read directly because __builtin_cpu_supports needs a run-time library that clang-cl
+// does not link.
+struct Leaf {
+  unsigned a = 0, b = 0, c = 0, d = 0;
+  Leaf(unsigned leaf, unsigned part) { __get_cpuid_count(leaf, part, &a, &b, &c, &d); }
+};
+
+}  // namespace
+#endif
 
 std::vector<const InstructionSet*> usable_instruction_sets() {
   std::vector<const InstructionSet*> sets;
 #if defined(RELUME_X86)
-  // CPUID is read directly because __builtin_cpu_supports needs a run-time library that clang-cl
-  // does not link.
-  struct Leaf {
-    unsigned a = 0, b = 0, c = 0, d = 0;
-    Leaf(unsigned leaf, unsigned part) { __get_cpuid_count(leaf, part, &a, &b, &c, &d); }
-  };
   const auto all = [](unsigned value, unsigned bits) { return (value & bits) == bits; };
   const Leaf basic(1, 0), extended(7, 0), newer(7, 1);
   unsigned saved = 0, unused;  // the registers that the operating system preserves
@@ -46,6 +56,16 @@ std::vector<const InstructionSet*> usable_instruction_sets() {
 #endif
   sets.push_back(&portable);
   return sets;
+}
+
+const InstructionSet* int8_twin([[maybe_unused]] const InstructionSet& set) {
+#if defined(RELUME_X86)
+  const std::string_view name = set.name;
+  const bool has_vnni = Leaf(7, 0).c & bit_AVX512VNNI || RELUME_EMULATED;
+  if (name.starts_with("avx512") && has_vnni) return &avx512int8;
+  if (name == "avx2") return &avx2int8;
+#endif
+  return nullptr;
 }
 
 }  // namespace relume

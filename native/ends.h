@@ -131,7 +131,7 @@ void pool(const Job& job, const Tile& tile, Span span, const float* z, Unit* wor
 // Projects the heads' outputs onto the residual stream, and hands on the channels in `span`.
 // The last block's stay in scratch.sum, for `write_head`.
 template <bool kFp8>
-[[gnu::noinline]] void leave(const Job& job, const Tile& tile, Packed w, Span span,
+[[gnu::noinline]] void leave(const Job& job, const Tile& tile, Matrix w, Span span,
                              const Scratch& scratch) {
   float* sum = scratch.sum + span.first * kTile;
   if (job.block->exit == Exit::head) return accumulate(scratch.mixed, w.rows, w, span.count, sum);

@@ -7,7 +7,7 @@ namespace relume {
 namespace {
 
 template <bool kFp8>
-[[gnu::noinline]] void expand(const Unit* x, Packed w, int outputs, Unit* hidden) {
+[[gnu::noinline]] void expand(const Unit* x, Matrix w, int outputs, Unit* hidden) {
   product(x, w.rows, w, outputs, FromZero{}, [=](int n, int t, Panel& panel) INLINED {
     UNROLL for (F& v : panel) v = activate<kFp8>(v);
     store_packed<kFp8>(hidden + t, kTile, n, panel);
@@ -15,14 +15,14 @@ template <bool kFp8>
 }
 
 template <bool kFp8>
-[[gnu::noinline]] void multiply(const Unit* x, Packed w, int outputs, Unit* to) {
+[[gnu::noinline]] void multiply(const Unit* x, Matrix w, int outputs, Unit* to) {
   product(x, w.rows, w, outputs, FromZero{}, ToOperand<kFp8>{to});
 }
 
 // The matrices of branch g of an expert or split FFN.
 struct Branch {
   int g;
-  Packed w1, w2;
+  Matrix w1, w2;
 
   Branch(const Block& block, int g, Weights& weights) : g(g) {
     const int outputs = block.width / block.groups;
@@ -43,7 +43,7 @@ struct Branch {
 // The FFN's last product, which leaves attention's input in scratch.x and its skip path in
 // scratch.sum.
 template <bool kFp8>
-[[gnu::noinline]] void contract(const Block& block, const Unit* x, int rows, Packed w, Span span,
+[[gnu::noinline]] void contract(const Block& block, const Unit* x, int rows, Matrix w, Span span,
                                 const Scratch& scratch) {
   float* sum = scratch.sum + span.first * kTile;
   product(x, rows, w, span.count, From{sum},
@@ -58,9 +58,10 @@ void feed_forward(const Block& block, const Scratch& scratch) {
   const Span all{0, width};
   Weights weights;
   if (block.ffn == Ffn::dense) {
-    // The hidden layer is made and used in slices that fit the nearest cache.
-    const int slice = width % 256 == 0 ? 256 : 128;
-    const Packed w2 = weights.columns(block.w2, hidden, all);
+    // The hidden layer is made and used in slices that fit the nearest cache. In int8 they are
+    // the channels that share a scale.
+    const int slice = width % 256 == 0 && !kByteWeight ? 256 : 128;
+    const Matrix w2 = weights.columns(block.w2, hidden, all);
     for (int first = 0; first < hidden; first += slice) {
       expand<kFp8>(scratch.x, weights.columns(block.w1, width, {first, slice}), slice,
                    scratch.work);

@@ -68,9 +68,10 @@ constexpr Kernels kKernels{kLevelPack<kFp8>, window<kFp8>, bridge<kFp8>, step<kF
 
 }  // namespace
 
+// An int8 twin has no fp8, and its float kernels stand in that place too.
 #define QUOTED(name) #name
 #define NAME_OF(name) QUOTED(name)
-extern const InstructionSet RELUME_ISA{NAME_OF(RELUME_ISA), kPack, kKernels<false>, kKernels<true>,
-                                       kRows};
+extern const InstructionSet RELUME_ISA{NAME_OF(RELUME_ISA),    kPack, kByteWeight, kKernels<false>,
+                                       kKernels<!kByteWeight>, kRows};
 
 }  // namespace relume

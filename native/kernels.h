@@ -21,6 +21,7 @@ constexpr int kLanes = 16;
 constexpr int kHeadValues = 4;
 constexpr int kPanel = 4;           // outputs of a packed matrix that are stored together
 constexpr int kCodePack = 4;        // E4M3 codes per unit
+constexpr int kBytePack = 4;        // int8 values per unit
 constexpr int kSlice = kHeadWidth;  // channels that one part of a step makes
 
 struct Span {
@@ -31,6 +32,7 @@ enum class Kind { window, global, bridge };
 enum class Ffn { dense, expert, split };
 enum class Entry { none, adapter, up, merge };
 enum class Exit { none, pool, down, head };
+enum class Storage { operands, codes, bytes };  // codes are E4M3, and bytes int8
 
 struct Block {
   Kind kind;
@@ -41,7 +43,7 @@ struct Block {
   bool wide_residual;    // the skip paths carry values before rounding
   int shift_x, shift_y;  // in quads
   int groups, hidden;    // the FFN has `groups` branches of `hidden` channels
-  bool compact;          // the matrices on the next line are E4M3 codes
+  Storage storage;       // of the matrices on the next line
   const Unit *w0, *w1, *w2, *w3, *qkv, *projection;  // packed
   const float *adapter, *head;                       // packed, always FP32
   const float* prior;                                // [head][key][query]
@@ -123,7 +125,8 @@ struct Rows {
 
 struct InstructionSet {
   const char* name;
-  int pack;  // channels per unit of an operand
+  int pack;         // channels per unit of an operand
+  int byte_weight;  // if not 0, this is an int8 twin, and that its greatest weight
   Kernels float_kernels, fp8_kernels;
   Rows rows;
 };

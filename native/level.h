@@ -5,6 +5,9 @@
 #pragma once
 
 #include "product.h"
+#if defined(RELUME_INT8)
+#include "int8.h"
+#endif
 
 namespace relume {
 namespace {
@@ -66,11 +69,24 @@ inline void decompress(const Unit* codes, Index units, Unit* packed) {
   }
 }
 
+#if defined(RELUME_INT8)
+using Matrix = Bytes;
+
+struct Weights {
+  Unit* spare = nullptr;
+
+  Matrix columns(const Unit* matrix, int inputs, Span outputs) {
+    return Bytes{matrix, inputs}.from_output(outputs.first);
+  }
+};
+#else
+using Matrix = Packed;
+
 // Reads a block's matrices. Compact ones are decoded into `spare`, one after another.
 struct Weights {
   Unit* spare = nullptr;
 
-  Packed columns(const Unit* matrix, int inputs, Span outputs) {
+  Matrix columns(const Unit* matrix, int inputs, Span outputs) {
     const int rows = inputs / kPack;
     if (!spare) return {matrix + Index(outputs.first) * rows, rows};
     const Index units = Index(outputs.count) * rows;
@@ -79,6 +95,12 @@ struct Weights {
     return {spare - units, rows};
   }
 };
+#endif
+
+[[gnu::noinline]] inline void accumulate(const Unit* x, int rows, Matrix w, int outputs,
+                                         float* sum) {
+  product(x, rows, w, outputs, From{sum}, ToFloat{sum});
+}
 
 }  // namespace
 }  // namespace relume

@@ -78,7 +78,8 @@ struct BoundBlock {
   std::map<std::string, Input> weights;
 
   BoundBlock(Kind kind, Ffn ffn, Entry entry, Exit exit, int width, int patch, bool wide_residual,
-             int shift_x, int shift_y, int pack, bool compact, std::map<std::string, Input> arrays)
+             int shift_x, int shift_y, int pack, Storage storage,
+             std::map<std::string, Input> arrays)
       : pack(pack), weights(std::move(arrays)) {
     require(width > 0 && width % kHeadWidth == 0 && (patch == 1 || patch == 2), "block");
     require((shift_x | shift_y | 1) == 1 && (pack == 1 || pack == 2), "block");
@@ -86,14 +87,16 @@ struct BoundBlock {
       return shaped(weights.at(name), {1, outputs / kPanel, inputs, kPanel}, name);
     };
     const auto matrices = [&](const char* name, Index count, Index inputs, Index outputs) {
-      const Index rows = inputs / (compact ? kCodePack : pack);
+      const Index rows = storage == Storage::bytes
+                             ? inputs / kBytePack + 1
+                             : inputs / (storage == Storage::codes ? kCodePack : pack);
       return shaped(weights.at(name), {count, outputs / kPanel, rows, kPanel}, name);
     };
     const auto scales = [&](const char* name) { return shaped(weights.at(name), {width}, name); };
     Block& b = block;
     b.kind = kind, b.ffn = ffn, b.entry = entry, b.exit = exit;
     b.width = width, b.patch = patch, b.shift_x = shift_x, b.shift_y = shift_y;
-    b.wide_residual = wide_residual, b.compact = compact;
+    b.wide_residual = wide_residual, b.storage = storage;
     const int heads = width / kHeadWidth, pixels = patch * patch;
     if (entry == Entry::adapter) b.adapter = floats("adapter", kLanes * pixels, width);
     if (entry == Entry::up || entry == Entry::merge) b.skip_scale = scales("skip_scale");
@@ -157,7 +160,7 @@ void run_block(Runner& runner, Pool& pool, const BoundBlock& bound, const Output
                const BoundFrame* frame, const std::optional<Output>& head) {
   const Block& block = bound.block;
   const int rows = block.width / runner.kernels.level_pack;
-  require(bound.pack == runner.pack, "block");
+  require(bound.pack == runner.pack && (block.storage == Storage::bytes) == runner.bytes, "block");
   Job job{&block, grid_of(level, rows, "level"), {}, nullptr, nullptr, nullptr, nullptr, 0};
   const int across = job.level.columns, down = job.level.rows, side = 4 * block.patch;
   if (block.entry == Entry::up || block.entry == Entry::merge || block.exit == Exit::pool ||
@@ -215,18 +218,25 @@ void bind_network(nb::module_& m) {
       .value("pool", Exit::pool)
       .value("down", Exit::down)
       .value("head", Exit::head);
+  nb::enum_<Storage>(m, "Storage")
+      .value("operands", Storage::operands)
+      .value("codes", Storage::codes)
+      .value("bytes", Storage::bytes);
 
   nb::class_<InstructionSet>(m, "InstructionSet")
       .def_ro("name", &InstructionSet::name)
-      .def_ro("pack", &InstructionSet::pack);
+      .def_ro("pack", &InstructionSet::pack)
+      .def_ro("byte_weight", &InstructionSet::byte_weight);
+  m.def("int8_twin", int8_twin, nb::rv_policy::copy);
   m.def("usable_instruction_sets", usable_instruction_sets, nb::rv_policy::copy);
   m.attr("PANEL") = kPanel;
+  m.attr("BYTE_PACK") = kBytePack;
   m.attr("CODE_PACK") = kCodePack;
   m.def("pack_codes", pack_codes, "pool"_a, "codes"_a, "packed"_a.noconvert(), "pack"_a, unlocked);
   m.def("pack_matrices", pack_matrices, "source"_a, "packed"_a.noconvert(), "pack"_a, unlocked);
 
   nb::class_<BoundBlock>(m, "Block")
-      .def(nb::init<Kind, Ffn, Entry, Exit, int, int, bool, int, int, int, bool,
+      .def(nb::init<Kind, Ffn, Entry, Exit, int, int, bool, int, int, int, Storage,
                     std::map<std::string, Input>>());
   using Optional = const std::optional<Input>&;
   nb::class_<BoundFrame>(m, "Frame")

@@ -42,29 +42,43 @@ class Pool {
     };
     shared.count = count;
     const Round round(shared);
-    Clock::time_point polled = Clock::now();
     work(shared, 0, [&] {
-      if (!poll_ || Clock::now() - polled < kPollPeriod) return;
-      poll_();
-      polled = Clock::now();
+      if (!poll_ || Clock::now() - polled_ < kPollPeriod) return;
+      try {
+        poll_();
+      } catch (...) {
+        shared.abandoned = true;
+        throw;
+      }
+      polled_ = Clock::now();
     });
   }
 
  private:
   using Clock = std::chrono::steady_clock;
   static constexpr std::chrono::milliseconds kPollPeriod{100};
+  static constexpr std::chrono::microseconds kSpinPeriod{50};
 
   struct Shared {
     const int threads;
     const void* task = nullptr;
     void (*call)(const void*, int, int) = nullptr;
     int count = 0;
-    std::atomic<bool> open, stopped;
+    std::atomic<bool> open, abandoned, stopped;
     std::atomic<unsigned> round;
     alignas(64) std::atomic<int> next, busy;
 
     explicit Shared(int threads) : threads(threads) {}
   };
+
+  // The steps of a block follow each other sooner than a sleeping thread wakes.
+  template <class T>
+  static void await_change(const std::atomic<T>& value, T old) {
+    const Clock::time_point until = Clock::now() + kSpinPeriod;
+    while (value == old && Clock::now() < until) {
+    }
+    value.wait(old);
+  }
 
   // A round waits only for the threads that joined it, so one that the system is slow to wake
   // holds nobody up.
@@ -73,13 +87,14 @@ class Pool {
 
     explicit Round(Shared& shared) : shared(shared) {
       shared.next = 0;
+      shared.abandoned = false;
       shared.open = true;
       if (shared.count > 1) wake(shared);
     }
     ~Round() {
       shared.next = shared.count;
       shared.open = false;
-      while (const int busy = shared.busy) shared.busy.wait(busy);
+      while (const int busy = shared.busy) await_change(shared.busy, busy);
     }
   };
 
@@ -91,6 +106,7 @@ class Pool {
       const int run = std::clamp((shared.count - first) / (8 * shared.threads), 1, 16);
       if (!shared.next.compare_exchange_weak(first, first + run)) continue;
       for (const int end = first + run; first < end; ++first) {
+        if (shared.abandoned) return;
         shared.call(shared.task, first, thread);
         between();
       }
@@ -99,7 +115,7 @@ class Pool {
 
   static void serve(const std::shared_ptr<Shared>& shared, int thread) {
     for (unsigned seen = 0;;) {
-      shared->round.wait(seen);
+      await_change(shared->round, seen);
       seen = shared->round;
       if (shared->stopped) return;
       ++shared->busy;
@@ -122,6 +138,7 @@ class Pool {
   const Poll poll_;
   const std::shared_ptr<Shared> shared_ = std::make_shared<Shared>(threads_);
   std::mutex mutex_;
+  Clock::time_point polled_ = Clock::now();
 };
 
 }  // namespace relume

@@ -54,14 +54,14 @@ struct ToFloat {
 };
 
 // The micro-kernel: adds one row of x times the weights of outputs n... to a strip of sums.
-template <bool kOperand, class Matrix>
-INLINE void add_row(Panel (&sums)[kStrip], const Unit* x, Matrix w, int n, int k) {
-  F tokens[kStrip];
-  UNROLL for (int m = 0; m < kStrip; ++m) tokens[m] = load(x + Index(k) * kTile + m * kWidth);
+template <bool kOperand, class Layout, int kVectors>
+INLINE void add_row(Panel (&sums)[kVectors], const Unit* x, Layout w, int n, int k) {
+  F tokens[kVectors];
+  UNROLL for (int m = 0; m < kVectors; ++m) tokens[m] = load(x + Index(k) * kTile + m * kWidth);
 #if defined(RELUME_NEON)
-  if constexpr (kOperand && Matrix::kAdjacent) {
+  if constexpr (kOperand && Layout::kAdjacent) {
     const F weights = load(w.at(n, 0, k));
-    UNROLL for (int m = 0; m < kStrip; ++m) {
+    UNROLL for (int m = 0; m < kVectors; ++m) {
       sums[m][0] = dot_lane<0>(sums[m][0], tokens[m], weights);
       sums[m][1] = dot_lane<1>(sums[m][1], tokens[m], weights);
       sums[m][2] = dot_lane<2>(sums[m][2], tokens[m], weights);
@@ -72,69 +72,80 @@ INLINE void add_row(Panel (&sums)[kStrip], const Unit* x, Matrix w, int n, int k
 #endif
   UNROLL for (int j = 0; j < kPanel; ++j) {
     const F weight = broadcast(w.at(n, j, k));
-    UNROLL for (int m = 0; m < kStrip; ++m) {
+    UNROLL for (int m = 0; m < kVectors; ++m) {
       F& sum = sums[m][j];
-      sum = kOperand ? dot(sum, tokens[m], weight) : sum + tokens[m] * weight;
+      if constexpr (requires { Layout::add; }) {
+        sum = Layout::add(sum, tokens[m], weight);
+      } else {
+        sum = kOperand ? dot(sum, tokens[m], weight) : sum + tokens[m] * weight;
+      }
     }
   }
 }
 
 // Calls finish(n, t, panel) for the outputs in `span`, with start(n + j, t) + the sum over `rows`
-// of x times w.
-template <bool kOperand, class Matrix, class Start, class Finish>
-INLINE void sweep(const Unit* x, Span rows, Matrix w, Span span, Start start, Finish finish) {
+// of x times w. Meanwhile it fetches `ahead`, if any: half a cache line for each row of each panel.
+template <bool kOperand, class Layout, class Start, class Finish, class Ahead = std::nullptr_t>
+INLINE void sweep(const Unit* x, Span rows, Layout w, Span span, Start start, Finish finish,
+                  Ahead ahead = nullptr) {
   for (int n = span.first; n < span.first + span.count; n += kPanel) {
-    for (int t = 0; t < kTile; t += kStrip * kWidth) {
-      Panel sums[kStrip];
-      UNROLL for (int m = 0; m < kStrip; ++m) {
+    const auto strip = [&]<int kVectors>(int t) INLINED {
+      Panel sums[kVectors];
+      UNROLL for (int m = 0; m < kVectors; ++m) {
         UNROLL for (int j = 0; j < kPanel; ++j) sums[m][j] = start(n + j, t + m * kWidth);
       }
       int k = rows.first;
       do {
         UNROLL for (int i = 0; i < kUnroll; ++i) add_row<kOperand>(sums, x + t, w, n, k + i);
+        if constexpr (!__is_same(Ahead, std::nullptr_t)) {
+          constexpr int kStep = kUnroll * kVectors * kWidth / 8;
+          UNROLL for (int i = 0; i < kStep; i += kQuad) prefetch(ahead + i);
+          ahead += kStep;
+        }
       } while ((k += kUnroll) < rows.first + rows.count);
-      UNROLL for (int m = 0; m < kStrip; ++m) finish(n, t + m * kWidth, sums[m]);
-    }
+      UNROLL for (int m = 0; m < kVectors; ++m) finish(n, t + m * kWidth, sums[m]);
+    };
+    constexpr int kWhole = kTile - kTile % (kStrip * kWidth);
+    for (int t = 0; t < kWhole; t += kStrip * kWidth) strip.template operator()<kStrip>(t);
+    if constexpr (kWhole < kTile) strip.template operator()<(kTile - kWhole) / kWidth>(kWhole);
   }
 }
 
 [[gnu::noinline]] inline void add_rows(const Unit* x, Span rows, Packed w, float* sum) {
-  sweep<true>(x, rows, w, {0, kSlice}, From{sum}, ToFloat{sum});
+  sweep<true>(x, rows, w, {0, kSlice}, From{sum}, ToFloat{sum},
+              x + Index(rows.first + rows.count) * kTile);
 }
 
-// The same for all rows and outputs. kOperand is false for an x in FP32.
-template <bool kOperand = true, class Matrix, class Start, class Finish>
-INLINE void product(const Unit* x, int rows, Matrix w, int outputs, Start start, Finish finish) {
-  if constexpr (kOperand && Matrix::kDeep) {
-    // A deep product takes a slice of outputs over a few rows at a time, which stay in the nearest
-    // cache. The sums keep their order.
-    constexpr int kDepth = 64;
-    if (rows > kDeepRows) {
-      alignas(64) float sum[kSlice * kTile];
-      for (int first = 0; first < outputs; first += kSlice) {
-        for (int n = 0; n < kSlice; ++n) {
-          for (int t = 0; t < kTile; t += kWidth) store(sum + n * kTile + t, start(first + n, t));
-        }
-        for (int k = 0; k < rows; k += kDepth) {
-          add_rows(x, {k, rows - k < kDepth ? rows - k : kDepth}, w.from_output(first), sum);
-        }
-        for (int n = 0; n < kSlice; n += kPanel) {
-          for (int t = 0; t < kTile; t += kWidth) {
-            Panel panel;
-            UNROLL for (int j = 0; j < kPanel; ++j) panel[j] = From{sum}(n + j, t);
-            finish(first + n, t, panel);
-          }
-        }
+// Takes a slice of outputs over kDepth rows at a time, which stay in the nearest cache. The sums
+// keep their order.
+template <int kDepth, class Layout, class Start, class Finish>
+INLINE void deep_product(const Unit* x, int rows, Layout w, int outputs, Start start,
+                         Finish finish) {
+  alignas(64) float sum[kSlice * kTile];
+  for (int first = 0; first < outputs; first += kSlice) {
+    for (int n = 0; n < kSlice; ++n) {
+      for (int t = 0; t < kTile; t += kWidth) store(sum + n * kTile + t, start(first + n, t));
+    }
+    for (int k = 0; k < rows; k += kDepth) {
+      add_rows(x, {k, rows - k < kDepth ? rows - k : kDepth}, w.from_output(first), sum);
+    }
+    for (int n = 0; n < kSlice; n += kPanel) {
+      for (int t = 0; t < kTile; t += kWidth) {
+        Panel panel;
+        UNROLL for (int j = 0; j < kPanel; ++j) panel[j] = From{sum}(n + j, t);
+        finish(first + n, t, panel);
       }
-      return;
     }
   }
-  sweep<kOperand>(x, {0, rows}, w, {0, outputs}, start, finish);
 }
 
-[[gnu::noinline]] inline void accumulate(const Unit* x, int rows, Packed w, int outputs,
-                                         float* sum) {
-  product(x, rows, w, outputs, From{sum}, ToFloat{sum});
+// `sweep` over all rows and outputs. kOperand is false for an x in FP32.
+template <bool kOperand = true, class Layout, class Start, class Finish>
+INLINE void product(const Unit* x, int rows, Layout w, int outputs, Start start, Finish finish) {
+  if constexpr (kOperand && Layout::kDeep) {
+    if (rows > kDeepRows) return deep_product<64>(x, rows, w, outputs, start, finish);
+  }
+  sweep<kOperand>(x, {0, rows}, w, {0, outputs}, start, finish);
 }
 
 // Stores a panel as operand rows, `stride` apart, from channel n. kExact says that BF16 holds it.

@@ -30,9 +30,12 @@ class Memory {
 class Runner {
  public:
   Runner(const InstructionSet& set, bool fp8)
-      : pack(set.pack), kernels(fp8 ? set.fp8_kernels : set.float_kernels) {}
+      : pack(set.pack),
+        bytes(set.byte_weight),
+        kernels(fp8 ? set.fp8_kernels : set.float_kernels) {}
 
   const int pack;
+  const bool bytes;
   const Kernels kernels;
 
   void run(Pool& pool, Job job) {
@@ -45,7 +48,7 @@ class Runner {
       each_tile(pool, kernels.bridge, job, runs, block.width);
     } else if (block.kind == Kind::global) {
       in_steps(pool, job, {0, runs});
-    } else if (block.compact || few) {
+    } else if (block.storage == Storage::codes || few) {
       // Windows are independent, so they go in batches whose values can stay in the last cache.
       const int batches = divide_up(windows, std::max(kBatch, kTasksPerThread * threads));
       for (int i = 0; i < batches; ++i) in_steps(pool, job, share(windows, i, batches));

@@ -21,24 +21,35 @@
 namespace relume {
 namespace {
 
+// The greatest weight of an int8 build. AVX2 adds pairs of products in 16 bits, which must not
+// fill.
+#if !defined(RELUME_INT8)
+constexpr int kByteWeight = 0;
+#elif defined(__AVX512F__)
+constexpr int kByteWeight = 127;
+#else
+constexpr int kByteWeight = 63;
+#endif
+
 #if defined(__AVX512F__)
 constexpr int kWidth = 16, kStrip = 4;  // floats per vector; vectors of tokens per micro-kernel
 #elif defined(__AVX2__)
-// A strip of three was no faster on Zen 3, where two reach 92% of a bare loop of multiply-adds.
-constexpr int kWidth = 8, kStrip = 2;
+// Three were 5% faster than two on Ice Lake, and the same on Zen 3. Bytes need registers to spare.
+constexpr int kWidth = 8, kStrip = kByteWeight ? 2 : 3;
 #elif defined(RELUME_NEON)
 constexpr int kWidth = 4, kStrip = 4;
 #else
 constexpr int kWidth = 4, kStrip = 2;
 #endif
 
-constexpr int kUnroll = kWidth == 8 ? 4 : 1;  // rows per turn of its loop
-
 #if defined(__AVX512BF16__) || defined(RELUME_NEON_BF16)
 constexpr int kPack = 2;
 #else
 constexpr int kPack = 1;
 #endif
+
+// Rows per turn of the micro-kernel's loop. With AVX-512, four were 4% slower on Ice Lake.
+constexpr int kUnroll = kWidth == 8 ? 4 : 1;
 
 using F = float __attribute__((vector_size(4 * kWidth)));
 using I = int32_t __attribute__((vector_size(4 * kWidth)));
@@ -51,6 +62,12 @@ INLINE F load(const float* p) {
   return v;
 }
 INLINE void store(float* p, F v) { __builtin_memcpy(p, &v, sizeof v); }
+
+// Into the second cache. It gained a fifth in wide blocks on Ice Lake; other sets were not timed.
+INLINE void prefetch(const float* p) {
+  if constexpr (kPack == 1 && kWidth >= 8) __builtin_prefetch(p, 0, 2);
+}
+
 INLINE F splat(float v) { return v - F{}; }
 INLINE F select(I mask, F yes, F no) { return F((mask & I(yes)) | (~mask & I(no))); }
 INLINE F abs(F v) { return F(I(v) & 0x7FFFFFFF); }

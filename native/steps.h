@@ -26,7 +26,7 @@ void step(const Job& job, Step which, int part, Span tiles, Unit* work) {
   const int width = block.width;
   const bool dense = block.ffn == Ffn::dense;
   const Span slice{part * kSlice, kSlice};
-  Weights weights{block.compact ? work + kFixedScratchRows * kTile : nullptr};
+  Weights weights{block.storage == Storage::codes ? work + kFixedScratchRows * kTile : nullptr};
   const auto each_tile = [&](auto visit) {
     for (int i = tiles.first; i < tiles.first + tiles.count; ++i) visit(i, held(job, i, work));
   };
@@ -36,13 +36,13 @@ void step(const Job& job, Step which, int part, Span tiles, Unit* work) {
     case Step::enter:
       return each_tile([&](int i, const Scratch& s) { enter<kFp8>(job, tile_of(job, i), s); });
     case Step::group: {
-      const Packed w = weights.columns(block.w0, width, slice);
+      const Matrix w = weights.columns(block.w0, width, slice);
       return each_tile([&](int, const Scratch& s) {
         multiply<kFp8>(s.x, w, kSlice, rows_from(s.grouped, slice.first));
       });
     }
     case Step::expand: {
-      const Packed w = weights.columns(block.w1, width, slice);
+      const Matrix w = weights.columns(block.w1, width, slice);
       return each_tile([&](int, const Scratch& s) {
         expand<kFp8>(s.x, w, kSlice, rows_from(s.wide, slice.first));
       });
@@ -52,14 +52,14 @@ void step(const Job& job, Step which, int part, Span tiles, Unit* work) {
       return each_tile([&](int, const Scratch& s) { branch.run<kFp8>(block, s); });
     }
     case Step::contract: {
-      const Packed w = dense ? weights.columns(block.w2, block.hidden, slice)
+      const Matrix w = dense ? weights.columns(block.w2, block.hidden, slice)
                              : weights.columns(block.w3, width, slice);
       return each_tile([&](int, const Scratch& s) {
         contract<kFp8>(block, dense ? s.wide : s.mixed, w.rows, w, slice, s);
       });
     }
     case Step::heads: {
-      const Packed w = head_matrices(block, part, weights);
+      const Matrix w = head_matrices(block, part, weights);
       return each_tile([&](int, const Scratch& s) {
         if (block.kind == Kind::window) return window_head<kFp8>(block, part, w, s);
         project_head<kFp8>(block, part, w, s.x, Head{head_of(s)}, work);
@@ -74,7 +74,7 @@ void step(const Job& job, Step which, int part, Span tiles, Unit* work) {
       });
     }
     case Step::leave: {
-      const Packed w = weights.columns(block.projection, width, slice);
+      const Matrix w = weights.columns(block.projection, width, slice);
       return each_tile(
           [&](int i, const Scratch& s) { leave<kFp8>(job, tile_of(job, i), w, slice, s); });
     }

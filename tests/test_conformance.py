@@ -27,7 +27,7 @@ def test_head(request, monkeypatch, engine, vector, model, precision, width, hei
     if backend == "native":
         monkeypatch.setenv("RELUME_ISA", engine)
     runner = relume.create_engine(
-        request.getfixturevalue(model), backend=backend, precision=precision
+        request.getfixturevalue(model), backend=backend, precision=precision, threads=1
     )
     assert backend == "torch" or runner.isa.name == engine
     head = runner.run(synthetic.features(1, height, width))

@@ -52,6 +52,19 @@ def test_confidence_falls_with_the_difference_and_with_disagreeing_flows():
     assert not flow.agreement(still, still + 0.52).any()
 
 
+def test_threads_change_nothing():
+    previous, threads = scenery(640, 400) / np.float32(255), cv2.getNumThreads()
+    motions = []
+    try:
+        for count in (1, 5):
+            cv2.setNumThreads(count)
+            motions.append(flow.estimate(previous, np.roll(previous, 3, axis=0)))
+    finally:
+        cv2.setNumThreads(threads)
+    assert np.array_equal(motions[0].vectors, motions[1].vectors)
+    assert np.array_equal(motions[0].confidence, motions[1].confidence)
+
+
 def test_earlier_frames_change_nothing():
     estimator, wide = flow.Estimator(), scenery(200, 70) / np.float32(255)
     for height, width in ((1, 1), (70, 190), (70, 3), (2, 190), (70, 190)):

@@ -40,8 +40,8 @@ def with_real_extremes(model):
 def test_float_matches_the_reference(isa, layout, field):
     model, lanes = stand_in(LAYOUTS[layout]), random_lanes(*field)
     got, want = (
-        relume.create_engine(model, backend=backend, precision="float").run(lanes)
-        for backend in ("native", "torch")
+        relume.create_engine(model, backend=backend, precision="float", threads=threads).run(lanes)
+        for backend, threads in (("native", 2), ("torch", 1))
     )
     assert relative_rms(got, want) < (0.01 if "bf16" in isa else 1e-4)
 
@@ -95,8 +95,8 @@ def test_fp8_rounds_like_the_reference_in_every_block(isa, layout, stress):
 def test_float_with_real_priors_and_scales(isa):
     model, lanes = with_real_extremes(stand_in(SMALL)), random_lanes(72, 40)
     got, want = (
-        relume.create_engine(model, backend=backend, precision="float").run(lanes)
-        for backend in ("native", "torch")
+        relume.create_engine(model, backend=backend, precision="float", threads=threads).run(lanes)
+        for backend, threads in (("native", 2), ("torch", 1))
     )
     assert relative_rms(got, want) < (0.01 if "bf16" in isa else 1e-4)
 
@@ -149,7 +149,7 @@ def test_wrong_lanes_are_refused(backend, shape):
     ("options", "cause"),
     [
         ({"backend": "vulkan"}, "native, torch"),
-        ({"precision": "int4"}, "float or fp8"),
+        ({"precision": "int4"}, "float, fp8, int8"),
         ({"threads": 0}, "from 1 to"),
         ({"backend": "native", "device": "cuda"}, "runs on the CPU"),
         ({"device": "abacus"}, "cannot use the device"),

@@ -1,5 +1,6 @@
 // The AVX-512 intrinsics that the kernels use, in plain C++ after Intel's descriptions. With this in
-// place of the compiler's header, the AVX-512 source runs on any x86 CPU with AVX2. See tests/emulate.
+// place of the compiler's header, the AVX-512 source runs on any x86 CPU with AVX2.
+// See tests/checks/emulate.
 #pragma once
 
 #include <cstdint>
@@ -62,6 +63,13 @@ INTRINSIC __m512 _mm512_dpbf16_ps(__m512 sum, __m512bh a, __m512bh b) {
   using Bits = uint32_t __attribute__((vector_size(64)));
   sum += __m512(Bits(a) & 0xFFFF0000u) * __m512(Bits(b) & 0xFFFF0000u);
   return sum + __m512(Bits(a) << 16) * __m512(Bits(b) << 16);
+}
+
+INTRINSIC __m512i _mm512_dpbusd_epi32(__m512i sum, __m512i a, __m512i b) {
+  for (int i = 0; i < 64; ++i) {
+    sum[i / 4] += uint8_t(a[i / 4] >> i % 4 * 8) * int8_t(b[i / 4] >> i % 4 * 8);
+  }
+  return sum;
 }
 
 static inline void _mm256_storeu_si256(__m256i* to, __m256i v) { __builtin_memcpy(to, &v, 32); }

@@ -98,7 +98,7 @@ class Timing:
 def time_engine(source: str, backend: str, size: Size, threads: int, repeats: int) -> Timing:
     """`engine.run` on one frame."""
     model = model_for(source)
-    engine = create_engine(model, backend=backend, threads=threads)
+    engine = create_engine(model, backend=backend, device="cpu", threads=threads)
     field = field_size(model.layout, size)
     lanes = noise_lanes(field)
     seconds = best_seconds(lambda: engine.run(lanes), repeats)

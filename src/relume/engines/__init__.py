@@ -14,6 +14,7 @@ from relume.weights.model import PRECISIONS, Model, Precision
 ModelSource = Model | str | os.PathLike[str]
 _BACKENDS = ("auto", "native", "torch", "triton")
 EXACT_PRECISIONS = ("exact", "exact-blackwell")  # as an RTX 40 sums, and as an RTX 50 does
+_NATIVE_PRECISIONS = ("int8", *EXACT_PRECISIONS)
 
 
 def as_model(model: ModelSource) -> Model:
@@ -31,8 +32,8 @@ def create_engine(
     """Prepare a model to run. By default: on the fastest engine here, in its own precision."""
     if backend not in _BACKENDS:
         raise RelumeError(f"There is no backend {backend!r}. Choose from {', '.join(_BACKENDS)}.")
-    if precision not in (None, *PRECISIONS, *EXACT_PRECISIONS):
-        choices = ", ".join((*PRECISIONS, *EXACT_PRECISIONS))
+    if precision not in (None, *PRECISIONS, *_NATIVE_PRECISIONS):
+        choices = ", ".join((*PRECISIONS, *_NATIVE_PRECISIONS))
         raise RelumeError(f"There is no precision {precision!r}. Choose from {choices}.")
     threads = usable_cores() if threads is None else threads
     if not isinstance(threads, int) or not 1 <= threads <= MAX_THREADS:
@@ -40,12 +41,16 @@ def create_engine(
     device = str(device)  # it may be a torch.device
     if backend == "native" and device not in ("auto", "cpu"):
         raise RelumeError(f"The native backend runs on the CPU. For {device!r}, choose 'torch'.")
-    if precision in EXACT_PRECISIONS:
+    if precision in _NATIVE_PRECISIONS:
         if backend not in ("auto", "native") or device not in ("auto", "cpu"):
             raise RelumeError(
                 f"Only the native backend has {precision} precision, on the CPU. Leave the backend "
-                "and device out, or choose fp8."
+                "and device out, or choose float or fp8."
             )
+        if precision == "int8":
+            from relume.engines.native.engine import NativeEngine
+
+            return NativeEngine(as_model(model), precision, threads)
         from relume.engines.exact.engine import ExactEngine
 
         return ExactEngine(as_model(model), precision, threads)

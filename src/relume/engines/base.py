@@ -1,6 +1,8 @@
 """What every engine offers, and what it is given."""
 
 import abc
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +13,16 @@ from relume.network.geometry import Size
 from relume.network.layout import LANES
 from relume.network.plan import Plan, make_plan
 from relume.weights.model import Model
+
+
+@contextlib.contextmanager
+def enough_memory(subject: str, cure: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise RelumeError(
+            f"There is not enough memory for {subject}. {cure}, or close other programs."
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -52,7 +64,8 @@ class Engine(abc.ABC):
                 f"shape {list(lanes.shape)}. To render a picture, use relume.Renderer."
             )
         plan = make_plan(self.layout, Size(lanes.shape[1], lanes.shape[0]))
-        return self._run(plan, np.ascontiguousarray(lanes, np.float32))
+        with enough_memory(f"a {plan.field} field", "Scale the frame down"):
+            return self._run(plan, np.ascontiguousarray(lanes, np.float32))
 
     @abc.abstractmethod
     def _run(self, plan: Plan, lanes: Array) -> Array: ...

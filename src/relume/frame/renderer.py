@@ -83,7 +83,7 @@ class Renderer:
         self.engine = engine = create_engine(
             model, backend=backend, device=device, precision=precision, threads=threads
         )
-        if model.precision == "float" and engine.precision != "float":
+        if model.precision == "float" and engine.precision not in ("float", "int8"):
             _log.warning(
                 "%s was trained for float precision; %s adds grain.", model.name, engine.precision
             )

@@ -3,16 +3,19 @@ from enum import Enum
 from relume.arrays import Array
 
 PANEL: int
+BYTE_PACK: int
 CODE_PACK: int
 
 Kind = Enum("Kind", ["window", "global", "bridge"])
 Ffn = Enum("Ffn", ["dense", "expert", "split"])
 Entry = Enum("Entry", ["none", "adapter", "up", "merge"])
 Exit = Enum("Exit", ["none", "pool", "down", "head"])
+Storage = Enum("Storage", ["operands", "codes", "bytes"])
 
 class InstructionSet:
     name: str
     pack: int
+    byte_weight: int
 
 class Pool:
     def __init__(self, threads: int, /) -> None: ...
@@ -30,7 +33,7 @@ class Block:
         shift_x: int,
         shift_y: int,
         pack: int,
-        compact: bool,
+        storage: Storage,
         weights: dict[str, Array],
         /,
     ) -> None: ...
@@ -68,6 +71,7 @@ class Runner:
     ) -> None: ...
 
 def usable_instruction_sets() -> list[InstructionSet]: ...
+def int8_twin(isa: InstructionSet, /) -> InstructionSet | None: ...
 def pack_codes(pool: Pool, codes: Array, packed: Array, pack: int) -> None: ...
 def pack_matrices(source: Array, packed: Array, pack: int) -> None: ...
 def to_colour(isa: InstructionSet, pool: Pool, frame: Array, colour: Array) -> None: ...

@@ -1,12 +1,10 @@
 """Walking the plan on the CPU kernels."""
 
-import contextlib
 import os
 import threading
-from collections.abc import Iterator
 
 from relume.arrays import Array
-from relume.engines.base import Engine, FrameInputs
+from relume.engines.base import Engine, FrameInputs, enough_memory
 from relume.engines.native import _kernels
 from relume.engines.native.buffers import Buffers, level_pack
 from relume.engines.native.packing import pack_block
@@ -30,14 +28,19 @@ def instruction_set() -> _kernels.InstructionSet:
     return usable[name]
 
 
-@contextlib.contextmanager
-def _enough_memory(subject: str, cure: str) -> Iterator[None]:
-    try:
-        yield
-    except MemoryError as error:
+def _int8_set(model: Model) -> _kernels.InstructionSet:
+    if model.precision != "float":
         raise RelumeError(
-            f"There is not enough memory for {subject}. {cure}, or close other programs."
-        ) from error
+            f"{model.name} was trained for {model.precision}, and int8 is for models that were "
+            "trained in float. Leave the precision out."
+        )
+    isa = instruction_set()
+    if twin := _kernels.int8_twin(isa):
+        return twin
+    raise RelumeError(
+        f"Precision int8 needs AVX2, or AVX-512 with VNNI, and the kernels here are {isa.name}. "
+        "Leave the precision out."
+    )
 
 
 def _start_threads(threads: int) -> _kernels.Pool:
@@ -50,14 +53,15 @@ def _start_threads(threads: int) -> _kernels.Pool:
 class NativeEngine(Engine):
     backend, device = "native", "cpu"
 
-    def __init__(self, model: Model, precision: Precision, threads: int) -> None:
+    def __init__(self, model: Model, precision: str, threads: int) -> None:
         super().__init__(model, precision, threads)
-        self.isa = instruction_set()
+        self.isa = _int8_set(model) if precision == "int8" else instruction_set()
+        rounding: Precision = "fp8" if precision == "fp8" else "float"
         self._runner = _kernels.Runner(self.isa, precision == "fp8")
         self._pool, self._process = _start_threads(threads), os.getpid()
-        with _enough_memory(f"the weights of {model.name}", "Choose a smaller model"):
+        with enough_memory(f"the weights of {model.name}", "Choose a smaller model"):
             self._blocks = [
-                pack_block(model, block, precision, self.isa.pack, self._pool)
+                pack_block(model, block, rounding, self.isa, self._pool)
                 for block in blocks_of(model.layout)
             ]
         self._buffers: Buffers | None = None
@@ -79,7 +83,7 @@ class NativeEngine(Engine):
         return self._walk(plan, lanes, None)
 
     def _walk(self, plan: Plan, lanes: Array | None, frame: _kernels.Frame | None) -> Array:
-        with self._one_frame, _enough_memory(f"a {plan.field} field", "Scale the frame down"):
+        with self._one_frame, enough_memory(f"a {plan.field} field", "Scale the frame down"):
             if self._buffers is None or self._buffers.plan.field != plan.field:
                 self._buffers = None  # free the old before making the new
                 self._buffers = self.make_buffers(plan)

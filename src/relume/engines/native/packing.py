@@ -16,12 +16,13 @@ from relume.weights.model import Model, Precision
 # From this width fp8 weights stay E4M3 codes, and are decoded slice by slice as they are used.
 # Such blocks hold nine tenths of the 71-block network's weights.
 COMPACT_WIDTH = 512
+_INNER_MATRICES = FP8_MATRICES - {"up", "down"}  # those of the FFN and of attention
 
 
 def _compact_names(block: Block, precision: str) -> set[str]:
     if precision != "fp8" or block.width < COMPACT_WIDTH:
         return set()
-    return block.shapes().keys() & FP8_MATRICES - {"up", "down"}
+    return block.shapes().keys() & _INNER_MATRICES
 
 
 def packed_bytes(block: Block, precision: str, pack: int) -> int:
@@ -50,6 +51,21 @@ def _codes(tensor: Array, pack: int, pool: _kernels.Pool) -> Array:
     return packed
 
 
+def _bytes(values: Array, greatest: int) -> Array:
+    """Rounded to whole numbers up to `greatest`, as the kernels' `Bytes` describes."""
+    values = values.reshape(-1, *values.shape[-2:])
+    count, inputs, outputs = values.shape
+    scales = np.maximum(abs(values).max(1, keepdims=True), 2.0**-60) / greatest
+    unsigned = (np.rint(values / scales) + (greatest + 1)).astype(np.uint8)
+    units = unsigned.mT.copy().view(np.uint32)  # [G, N, K / 4]
+    rows = np.concatenate([units, scales.mT.view(np.uint32)], axis=2)
+    packed = aligned(
+        (count, outputs // _kernels.PANEL, inputs // _kernels.BYTE_PACK + 1, _kernels.PANEL)
+    )
+    packed.view(np.uint32)[:] = rows.reshape(*packed.shape[:2], _kernels.PANEL, -1).mT
+    return packed
+
+
 @dataclass(frozen=True)
 class PackedBlock:
     kernel: _kernels.Block
@@ -57,12 +73,18 @@ class PackedBlock:
 
 
 def pack_block(
-    model: Model, block: Block, precision: Precision, pack: int, pool: _kernels.Pool
+    model: Model,
+    block: Block,
+    precision: Precision,
+    isa: _kernels.InstructionSet,
+    pool: _kernels.Pool,
 ) -> PackedBlock:
-    compact = _compact_names(block, precision)
+    compact, pack = _compact_names(block, precision), isa.pack
     packed = model.block_weights(block, precision, without=compact)
     for name, values in packed.items():
-        if name in FP8_MATRICES:
+        if name in _INNER_MATRICES and isa.byte_weight:
+            packed[name] = _bytes(values, isa.byte_weight)
+        elif name in FP8_MATRICES:
             packed[name] = _matrices(values, pack)
         elif name in ("adapter", "head"):
             packed[name] = _matrices(values, 1)
@@ -82,7 +104,7 @@ def pack_block(
         dx // 4,
         dy // 4,
         pack,
-        bool(compact),
+        _kernels.Storage["bytes" if isa.byte_weight else "codes" if compact else "operands"],
         packed,
     )
     return PackedBlock(kernel, packed)
