@@ -230,7 +230,8 @@ def test_a_video_is_scrubbed_and_its_export_cancelled_after_a_reload(page, tmp_p
     page.fill("#scrubber", "299")
     page.keyboard.type(".")
     page.select_option("#preset", "photoreal")
-    ready(page)
+    page.click("#more summary")
+    page.fill("#passes", "5")  # so that no machine finishes the export first
     page.click("#export")
     expect(page.locator("#exports")).to_contain_text("left")
     page.reload()

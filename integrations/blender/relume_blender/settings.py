@@ -61,7 +61,7 @@ class Settings(bpy.types.PropertyGroup):
     mask: _path("Mask", "A picture that scales the edit: black keeps it out")
     folder: _path("Folder", "Where to write. Empty is 'relume' in the output folder", "DIR_PATH")
     use_view: BoolProperty(
-        name="Scene's View Transform",
+        name="Scene's View",
         default=True,
         options=set(),
         description="Show the network the frame through the scene's view transform and exposure",
