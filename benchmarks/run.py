@@ -90,7 +90,7 @@ class Table:
             )
 
     def frame(self) -> Rows:
-        job = FULL_HD, self._threads, 2 * self._repeats
+        job = FULL_HD, self._threads, 3 * self._repeats
         for motion, ratio in in_fresh_process(whole_frames.render_ratios, *job).items():
             yield f"Renderer.render over engine.run, {motion} motion", f"{ratio:.2f}", "default"
 
@@ -135,7 +135,7 @@ class Table:
                 yield f"Peak memory, 71 blocks, {kind} at {size}", figure, "the whole process"
 
     def start(self) -> Rows:
-        ratio = in_fresh_process(whole_frames.start_ratio, 3 * self._repeats)
+        ratio = in_fresh_process(whole_frames.start_ratio, 5 * self._repeats)
         yield "relume render of 256x256, less the network, over importing NumPy", f"{ratio:.1f}", ""
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import relume
+from relume.arrays import Array
 from relume.bench.subjects import camera_step, model_for, moving_frames, noise_lanes
 from relume.bench.timing import best_seconds, peak_megabytes
 from relume.network.geometry import Size, field_size
@@ -24,13 +25,10 @@ def _network(engine: relume.Engine, size: Size):
     return lambda: engine.run(lanes)
 
 
-def _best_in_turns(works: dict, repeats: int) -> dict[str, float]:
-    """Taking turns, so that a slow minute of the machine costs each the same."""
-    rounds = [
-        {name: best_seconds(work, 1, warm=True) for name, work in works.items()}
-        for _ in range(repeats + 1)
-    ]
-    return {name: min(times[name] for times in rounds[1:]) for name in works}
+def _in_turns(works: dict, rounds: int) -> dict[str, Array]:
+    """Each one's seconds in each round. A machine's speed drifts, so compare within a round."""
+    times = [[best_seconds(f, 1, warm=True) for f in works.values()] for _ in range(rounds + 1)]
+    return dict(zip(works, np.transpose(times[1:]), strict=True))
 
 
 def render_ratios(size: Size, threads: int, repeats: int) -> dict[str, float]:
@@ -56,8 +54,10 @@ def render_ratios(size: Size, threads: int, repeats: int) -> dict[str, float]:
         "supplied": stream(vectors),
         "estimated": stream(["estimate"] * 2),
     }
-    seconds = _best_in_turns(works, repeats)
-    return {name: seconds[name] / seconds["network"] for name in ("supplied", "estimated")}
+    seconds = _in_turns(works, repeats)
+    return {
+        name: np.median(seconds[name] / seconds["network"]) for name in ("supplied", "estimated")
+    }
 
 
 def int8_gain(size: Size, threads: int, repeats: int) -> tuple[float, float, float]:
@@ -70,9 +70,9 @@ def int8_gain(size: Size, threads: int, repeats: int) -> tuple[float, float, flo
     for name in ("float", "int8"):
         renderer = relume.Renderer(backend="native", precision=name, threads=threads)
         works[name] = functools.partial(renderer.render, frame, reset=True)
-    seconds = _best_in_turns(works, repeats)
+    seconds = _in_turns(works, repeats)
     decibels = cv2.PSNR(works["float"](), works["int8"](), 1)
-    return seconds["float"] / seconds["int8"], seconds["int8"], decibels
+    return np.median(seconds["float"] / seconds["int8"]), min(seconds["int8"]), decibels
 
 
 def render_megabytes(source: str, size: Size, threads: int, frames: int) -> float | None:
@@ -90,8 +90,10 @@ def _write_clip(path: Path, size: Size) -> None:
     with av.open(str(path), "w") as file:
         stream = file.add_stream("libx264", 30, {"preset": "veryfast", "crf": "20"})
         stream.width, stream.height = size
+        stream.codec_context.colorspace = 1  # BT.709
         for frame in moving_frames(size, CLIP_FRAMES):
-            file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+            rgb = av.VideoFrame.from_ndarray(frame, format="rgb24")
+            file.mux(stream.encode(rgb.reformat(format="yuv420p", dst_colorspace="ITU709")))
         file.mux(stream.encode())
 
 
@@ -105,10 +107,11 @@ def video_ratio(clip: Path | None, size: Size, threads: int, repeats: int) -> tu
         with av.open(str(clip)) as file:
             size = Size(file.streams.video[0].width, file.streams.video[0].height)
         network = _network(relume.create_engine(backend="native", threads=threads), size)
-        before, started = best_seconds(network, repeats), time.perf_counter()
+        before, started = _in_turns({"run": network}, repeats), time.perf_counter()
         job = relume.render_file(clip, Path(folder, "out.mp4"), backend="native", threads=threads)
         seconds = time.perf_counter() - started
-    return seconds / job.frames / min(before, best_seconds(network, repeats)), size
+    after = _in_turns({"run": network}, repeats)
+    return seconds / job.frames / np.median([before["run"], after["run"]]), size
 
 
 def start_ratio(repeats: int) -> float:
@@ -131,5 +134,5 @@ def start_ratio(repeats: int) -> float:
             "render": python("-m", "relume", "render", picture, "--overwrite"),
             "network": _network(relume.create_engine(backend="native"), size),
         }
-        seconds = _best_in_turns(works, repeats)
-    return (seconds["render"] - seconds["network"]) / seconds["numpy"]
+        seconds = _in_turns(works, repeats)
+    return np.median((seconds["render"] - seconds["network"]) / seconds["numpy"])

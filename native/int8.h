@@ -28,8 +28,8 @@ INLINE F dot_bytes(F sum, F operand, F weight) {
 // A packed matrix with kBytePack inputs to a unit, offset by kByteWeight + 1 to be unsigned. One
 // more row ends each panel, and holds its scales.
 struct Bytes {
-  const Unit* data;
-  int rows;  // inputs
+  const Unit* data = nullptr;
+  int rows = 0;  // inputs
   const float* scales = data + rows / kBytePack * kPanel;
 
   INLINE Index offset(int n) const { return Index(n) * (rows / kBytePack + 1); }

@@ -1,5 +1,6 @@
 """The `relume` command. Exit status: 0 on success, 2 for bad input, 1 otherwise."""
 
+import gc
 import io
 import os
 import signal
@@ -38,6 +39,7 @@ app.command(eval.eval, sort_key=6)
 
 
 def main() -> int:
+    gc.freeze()  # searching the imports for garbage takes a tenth of a small picture's time
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that partial files are removed
     show_warnings()
     if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a pipe's encoding lacks most letters

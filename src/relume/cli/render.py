@@ -95,7 +95,7 @@ def render(
         quality: For lossy formats: 1 to 100. 100 is lossless where the format can be.
         device: auto, cpu, or a PyTorch device such as cuda.
         backend: auto, native, triton or torch.
-        precision: float, fp8, exact or exact-blackwell. By default the model's own.
+        precision: float, fp8, int8, exact or exact-blackwell. By default the model's own.
         overwrite: Replace the output if it exists.
         resume: Continue a video, sequence or folder that was interrupted.
     """
