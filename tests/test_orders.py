@@ -65,7 +65,7 @@ def test_orders_cover_every_frame_once_with_the_true_counter(count, cuts, worker
 
 def test_segments_end_at_cuts_where_there_are_any():
     made = list(orders.for_stream([Mark(n) for n in range(400)], [0, 90, 150, 215], 100, 2, None))
-    assert [(o.lead.place, o.first) for o in made] == [(0, 0), (90, 90), (215, 215), (294, 300)]
+    assert [(o.lead.place, o.first) for o in made] == [(0, 0), (90, 90), (215, 215), (296, 300)]
 
 
 def flashes():

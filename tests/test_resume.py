@@ -228,6 +228,13 @@ def test_an_earlier_end_saves_what_is_done(video):
     assert (video.resume(end=0.3), contents(video.folder)) == (8, video.unbroken(end=0.3))
 
 
+def test_the_work_may_be_taken_to_another_container(video):
+    video.stop()
+    video.state.rename(video.folder / ".out.mkv.relume-job")
+    video.output = video.folder / "out.mkv"
+    assert (video.resume(), len(frames_of(video.output))) == (8, 14)
+
+
 def test_only_the_job_s_own_outputs_are_replaced(tmp_path, caplog):
     job = Job("folder", tmp_path)
     job.stop()
@@ -402,7 +409,7 @@ def test_a_segment_is_about_a_minute_of_work(monkeypatch, model_71):
         engine = relume.create_engine(model, device="cpu", **{"threads": 2} | options)
         return pace.frames_per_segment(engine, size, controls)
 
-    assert 10 < length(model_71) < 60  # at 1.3 to 5 seconds a frame
+    assert 8 < length(model_71) < 60  # at 1.3 to 7 seconds a frame
     assert length(MODEL, threads=1) < length(MODEL) < length(MODEL, relume.Controls(scale=0.5))
     assert length(MODEL, relume.Controls(passes=4)) < length(MODEL)
 

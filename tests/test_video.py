@@ -370,6 +370,8 @@ def test_a_range_starts_with_the_frame_that_is_still_showing(tmp_path):
         ({"end": 0}, "after the start"),
         *(({"start": time}, "Give seconds") for time in (-1, "1:2:3:4", "soon", "", float("nan"))),
         *(({"quality": quality}, "1 to 100") for quality in (0, 101, 0.5)),
+        ({"seed": "1"}, "seed is"),
+        ({"threads": 0, "cluster": "local"}, "threads is"),
         ({"codec": "hevc"}, "hevc cannot encode 8x8"),
         ({"deinterlace": True}, "too small to deinterlace"),
     ],

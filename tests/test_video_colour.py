@@ -338,3 +338,11 @@ def test_an_hdr_comparison_stays_hdr(hdr10):
     luma, frame = planes_of(frames_of(hdr10)[0])[0], frames_of(output)[0]
     assert (frame.color_trc, "CONTENT_LIGHT_LEVEL" in side_data_of(output)) == (PQ, True)
     assert np.array_equal(planes_of(frame)[0], np.hstack([luma, luma]))
+
+
+def test_exposure_brightens_the_proxy_or_is_named_as_idle(tmp_path, hdr10, caplog):
+    usual, brighter = (through(hdr10, f"{n}.mkv", exposure=n)[1][0] for n in (0, 1))
+    assert (brighter[9, 8:40] > usual[9, 8:40]).all()
+    assert "no effect" not in caplog.text
+    render(write_clip(tmp_path / "in.mp4", pan(1)), "out.mp4", exposure=1)
+    assert "HDR options have no effect" in caplog.text

@@ -17,6 +17,7 @@ from relume.jobs.setup import How, Ran
 from relume.jobs.video import PIECE, Clip, encoding_errors
 from relume.jobs.video_options import VideoOptions
 from relume.media import codecs, compare
+from relume.media.display import Viewing
 from relume.media.video import encoding, pieces
 from relume.media.video.reader import VideoReader
 from relume.media.video.writer import VideoWriter
@@ -53,6 +54,8 @@ def render_video(
     with contextlib.closing(reader):
         clip = _clip(reader, target, settings, options.codec)
         chosen = clip.encoding
+        if settings.viewing != Viewing() and not chosen.traits.is_hdr:
+            _log.warning("%s is not HDR, so the HDR options have no effect on it.", source)
         own: dict[str, object] = {
             "codec": chosen.codec.name,
             "start": float(start or 0),
@@ -67,6 +70,8 @@ def render_video(
             contextlib.closing(VideoWriter(store.folder / JOINED, reader, chosen)) as writer,
         ):
             written = run.render(reader.expected_frames())
+            if len(run.segments) > 1:
+                _log.info("Joining %d segments.", len(run.segments))
             parts = (pieces.read(store.path(segment.first) / PIECE) for segment in run.segments)
             writer.write(itertools.chain.from_iterable(parts))
             _publish(run, target)

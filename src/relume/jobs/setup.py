@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from relume.frame.renderer import Renderer
+from relume.limits import check_seed, check_threads
 from relume.weights.model import Model
 
 Progress = Callable[[int, int | None], None]
@@ -19,6 +20,12 @@ class Setup:
     precision: str | None
     threads: int | None
     seed: int
+
+    def __post_init__(self) -> None:
+        """A cluster's workers make the renderers, long after these are first used."""
+        check_seed(self.seed)
+        if self.threads is not None:
+            check_threads(self.threads)
 
     def renderer(self) -> Renderer:
         return Renderer(**vars(self))

@@ -42,7 +42,7 @@ def private() -> Iterator[None]:
 def _check_answers(address: str) -> None:
     """Ray itself would try for minutes."""
     try:
-        url = urlsplit(address if "://" in address else f"//{address}")
+        url = urlsplit(f"{address}" if "://" in f"{address}" else f"//{address}")
         host, port = url.hostname, url.port
     except ValueError:
         host = port = None

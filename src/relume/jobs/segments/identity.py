@@ -71,7 +71,7 @@ def of(job: Job, setup: Setup, own: dict[str, object]) -> dict[str, Any]:
         "model": digest([setup.model.digest(), sorted(setup.model.controls)]),
         "precision": setup.precision or setup.model.precision,
         "backend": setup.backend,
-        "device": setup.device.partition(":")[0],
+        "device": str(setup.device).partition(":")[0],
         # Leaving out the defaults lets a later Relume, with more controls, continue the job.
         **{name: value for name, value in vars(settings.controls).items() if value != usual[name]},
         "seed": setup.seed + settings.controls.seed,

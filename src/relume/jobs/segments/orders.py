@@ -12,8 +12,8 @@ from relume.jobs.segments.job import Job, Mark
 from relume.jobs.segments.store import Segment
 from relume.jobs.segments.worker import Order, Worker, checksum_of
 
-WARM_UP = 6  # frames. History weighs 3/4 at most, so they shrink a join's error by 15 dB or more.
-_LEAST_WARM_UPS = 10  # a segment's length in warm-ups, however slow its frames are
+WARM_UP = 4  # frames. History weighs 3/4 at most, so they shrink a join's error by 10 dB or more.
+_LEAST_WARM_UPS = 15  # a segment's length in warm-ups, however slow its frames are
 _SHARES = 4  # of a folder for each worker, so that one with large files does not hold up the end
 _REACH = 0.25  # of a segment's length, within which its end moves to a cut
 _LEAST_SCANNED, _MOST_SCANNED = 8, 1000  # frames at a time

@@ -1,0 +1,33 @@
+"""Measures the memory figures of docs/video.md: a clip, and one ten times as long."""
+
+import tempfile
+from pathlib import Path
+
+from long_clip import write_clip
+
+import relume
+from relume.bench.timing import in_fresh_process, peak_megabytes
+from relume.jobs.segments import pace
+from relume.network.geometry import Size
+
+SIZE, FRAMES = Size(640, 360), 150
+
+
+def peak(source: Path, output: Path) -> float:
+    pace.MOST_FRAMES = FRAMES // 2  # so that whatever a segment leaves behind would add up too
+    relume.render_file(source, output, controls=relume.Controls(scale=0.25), threads=1)
+    return peak_megabytes()
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as name:
+        folder, peaks = Path(name), []
+        for frames in (FRAMES, 10 * FRAMES):
+            source = write_clip(folder / f"{frames}.mp4", SIZE, frames)
+            peaks.append(in_fresh_process(peak, source, folder / f"out{frames}.mp4"))
+            print(f"{frames} frames of {SIZE}: {peaks[-1]:.0f} MB")
+        print(f"Ten times the length takes {peaks[1] / peaks[0]:.2f} times the memory.")
+
+
+if __name__ == "__main__":
+    main()
