@@ -6,7 +6,6 @@ Triton must not be in its interpreter, so tests run this file as a program.
 import json
 import re
 import subprocess
-import sys
 import tempfile
 from dataclasses import asdict, dataclass
 from unittest import mock
@@ -120,14 +119,14 @@ def representatives(target):
     plain = [one for one in every if one.constants.get("ENTRY") == "none" == one.constants["EXIT"]]
     widest = max(plain, key=lambda one: one.constants["C"])
     chosen = {one.name: one for one in reversed(every)}
-    size = target.operand("fp8").itemsize
-    jobs = [(one, candidates(one, target, size)[-1]) for one in chosen.values()]
-    return [*jobs, (widest, candidates(widest, target, size)[0]), *pixel_launches()]
+    jobs = [(one, candidates(one, target, "fp8")[-1]) for one in chosen.values()]
+    return [*jobs, (widest, candidates(widest, target, "fp8")[0]), *pixel_launches()]
 
 
 if __name__ == "__main__":
-    target = TESTED[sys.argv[1]]
-    jobs = representatives(target)
-    triton.runtime.driver.set_active(Driver(target))
-    compile_all(jobs, threads=1)
-    print(json.dumps({job[0].shape: asdict(report(*job, target)) for job in jobs}))
+    for target in TESTED.values():
+        jobs = representatives(target)
+        triton.runtime.driver.set_active(Driver(target))
+        compile_all(jobs, threads=1)
+        reports = {job[0].shape: asdict(report(*job, target)) for job in jobs}
+        print(json.dumps({target.name: reports}), flush=True)

@@ -58,7 +58,7 @@ def worst_block(monkeypatch, layout, field, precision="float"):
     engine = engine_for(model, precision)
     with engine.home.working("a test"):
         given = check.trial_lanes(field, "cpu")
-        return np.max([error for error, _ in check.block_errors(engine, model, precision, given)])
+        return np.max([error for error, _ in check.block_errors(engine, model, given)])
 
 
 def poisoned(empty):

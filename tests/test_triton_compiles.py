@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from collections import ChainMap
 from pathlib import Path
 
 import pytest
@@ -25,13 +26,19 @@ INSTRUCTIONS = {
 }
 
 
-@pytest.mark.parametrize("target", TESTED)
-def test_every_kernel_compiles(target, record_property):
+@pytest.fixture(scope="module")
+def compiled():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, Path(__file__).with_name("offline_gpu.py"), target]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
+    command = [sys.executable, Path(__file__).with_name("offline_gpu.py")]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1800)
     assert done.returncode == 0, done.stderr[-3000:]
-    reports = json.loads(done.stdout)
+    return ChainMap(*map(json.loads, done.stdout.splitlines()))
+
+
+@pytest.mark.xdist_group("triton-compiles")
+@pytest.mark.parametrize("target", TESTED)
+def test_every_kernel_compiles(compiled, target, record_property):
+    reports = compiled[target]
     assert {shape.split()[0] for shape in reports} == NETWORK | PIXELS
     for shape, report in reports.items():
         record_property(shape, report)

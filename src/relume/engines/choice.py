@@ -70,7 +70,7 @@ def _tried(model: Model, precision: Precision, threads: int, backend: str, devic
     if backend == "triton":
         from relume.engines.triton.check import check
 
-        check(engine, model, precision)  # type: ignore[arg-type]
+        check(engine, model)  # type: ignore[arg-type]
     else:
         engine.run(np.zeros((model.layout.quad, model.layout.quad, LANES), np.float32))
     return engine

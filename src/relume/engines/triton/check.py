@@ -14,7 +14,7 @@ from relume.engines.triton.sources import Source, frame_source
 from relume.errors import RelumeError
 from relume.network.geometry import Size
 from relume.network.layout import LANES, Layout
-from relume.weights.model import Model, Precision
+from relume.weights.model import Model
 
 # Relative RMS errors of one block, and of the head. E4M3 roundings flip at the least disturbance
 # and the flips spread, so in fp8 only single blocks can be compared closely.
@@ -43,15 +43,15 @@ def trial_lanes(field: Size, place: torch.device) -> Tensor:
 
 
 def block_errors(
-    engine: TritonEngine, model: Model, precision: Precision, lanes: Tensor
+    engine: TritonEngine, model: Model, lanes: Tensor
 ) -> Iterator[tuple[float, Tensor]]:
     """Each block's error on the reference's own input, and what the reference hands on."""
     buffers = engine.make_buffers(Size(lanes.shape[1], lanes.shape[0]))
     levels, x, skips = buffers.levels, lanes[None], {}
     for block in buffers.plan.blocks:
         with torch.device(lanes.device):  # one block at a time, to hold few weights in FP32
-            step = BlockModule(block, precision)
-            weights = model.block_weights(block, precision)
+            step = BlockModule(block, engine.precision)
+            weights = model.block_weights(block, engine.precision)
             step.load_state_dict({name: torch.tensor(value) for name, value in weights.items()})
         skip = skips.pop(block.skip, None)
         inputs = {block.level: x} if skip is None else {block.level: skip, block.level + 1: x}
@@ -82,15 +82,15 @@ def check_lanes(engine: TritonEngine, frame: FrameInputs, lanes: Tensor) -> None
     hold("The making of lanes", relative_error(*outputs), TOLERANCES[engine.precision][0])
 
 
-def check(engine: TritonEngine, model: Model, precision: Precision) -> None:
+def check(engine: TritonEngine, model: Model) -> None:
     """Raise an error unless the engine agrees with the reference. A pass is remembered."""
-    subject = repr((model.digest(), precision, sorted(engine.tiles.items())))
+    subject = repr((model.digest(), engine.precision, sorted(engine.tiles.items())))
     if engine.notes.read(subject) == "passed":
         return
-    of_block, of_head = TOLERANCES[precision]
+    of_block, of_head = TOLERANCES[engine.precision]
     with engine.home.working("the first-use check"):
         lanes = trial_lanes(trial_field(model.layout), engine.home.place)
-        for index, (error, head) in enumerate(block_errors(engine, model, precision, lanes)):  # noqa: B007
+        for index, (error, head) in enumerate(block_errors(engine, model, lanes)):  # noqa: B007
             hold(f"Block {index}", error, of_block)
         first = engine.run_tensor(lanes).to(torch.float32, copy=True)
         hold("The head", relative_error(first, head), of_head)

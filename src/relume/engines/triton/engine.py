@@ -65,9 +65,8 @@ class TritonEngine(DeviceEngine):
         place = self.home.place
         with self.home.working(f"the weights of {model.name}"):
             self.target = target = target_of(place)
-            self._operand = target.operand(precision)
             gpu = torch.cuda.get_device_name(place) if self.home.is_cuda else None
-            self.notes = Notes(gpu, target, self._operand)
+            self.notes = Notes(gpu, target)
             self._weights = [
                 pack_block(model, block, precision, target, place)
                 for block in blocks_of(model.layout)
@@ -86,7 +85,7 @@ class TritonEngine(DeviceEngine):
 
     def _choose_tiles(self) -> dict[str, Tiles]:
         options = {
-            shape: candidates(launch, self.target, self._operand.itemsize)
+            shape: candidates(launch, self.target, self.precision)
             for shape, launch in self._shapes(torch.device("meta")).items()
         }
         if self.target == INTERPRETER:

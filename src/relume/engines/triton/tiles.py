@@ -4,6 +4,7 @@ from triton import next_power_of_2
 
 from relume.engines.triton.launch import Launch, Tiles
 from relume.engines.triton.targets import Target
+from relume.weights.model import Precision
 
 _STEP_BYTES = 128  # of each token in one step of a product: a cache line, and the widest swizzle
 
@@ -19,7 +20,7 @@ def _window(width: int, target: Target) -> list[tuple[int, int, int]]:
     return [(64, 4, 1), (32, 4, 2)] if width == 64 else [(64, 8, 1), (32, 4, 1)]
 
 
-def candidates(launch: Launch, target: Target, operand_bytes: int) -> list[Tiles]:
+def candidates(launch: Launch, target: Target, precision: Precision) -> list[Tiles]:
     """Few, since each costs a second or more of compiling at first use."""
     sizes = {name: value for name, value in launch.constants.items() if isinstance(value, int)}
     if launch.name == "window_block":
@@ -29,7 +30,9 @@ def candidates(launch: Launch, target: Target, operand_bytes: int) -> list[Tiles
     if launch.name == "global_attention":
         return [usual]
     inputs = sizes.get("K") or sizes.get("BELOW") or sizes["C"]
-    usual["STEP"] = min(_STEP_BYTES // min(operand_bytes, 2), next_power_of_2(inputs))
+    usual["STEP"] = min(
+        _STEP_BYTES // min(target.operand(precision).itemsize, 2), next_power_of_2(inputs)
+    )
     if launch.name == "linear":
         small = {**usual, "TOKENS": 64, "OUTPUTS": 64}
         large = [
