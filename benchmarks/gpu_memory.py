@@ -40,7 +40,8 @@ def count(model: relume.Model, target: str) -> None:
         mock.patch.object(engine, "target_of", lambda _: TESTED[target]),
         mock.patch.object(tuning, "remembered", lambda options, _: dict.fromkeys(options)),
         mock.patch.object(Launch, "run", lambda *_: None),
-        mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros),  # else, cuts
+        # With no kernel to fill them, pictures would differ at random, as they do at a cut.
+        mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros),
         Counter() as counter,
     ):
         renderer, peaks = relume.Renderer(model, backend="triton", device="cpu"), []

@@ -44,13 +44,16 @@ def correct(patch):
     patch.setattr(interpreter.InterpretedFunction, "__call__", call)
     patch.setattr(interpreter.GridExecutor, "__call__", launch)
     patch.setattr(interpreter, "_convert_float", _convert_float)
-    patch_tensor = interpreter._patch_lang_tensor
+    patch_core = interpreter._patch_lang_core
 
-    def with_index(tensor, scope):  # Triton 3.6's own fails from NumPy 2.4 on
-        patch_tensor(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+    def mend(language, scope):
+        """Triton 3.6 cannot interpret AMD's FP8, nor loops of a given length from NumPy 2.4 on."""
+        patch_core(language, scope)
+        to_ir = tl.dtype.to_ir
+        scope.set_attr(tl.dtype, "to_ir", lambda s, b: s if s.is_fp8e4b8() else to_ir(s, b))
+        scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
 
-    patch.setattr(interpreter, "_patch_lang_tensor", with_index)
+    patch.setattr(interpreter, "_patch_lang_core", mend)
 
 
 def imitate(patch, target, choice=0):

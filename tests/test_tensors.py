@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 import torch
 from support import scenery, small_model
+from torch.utils._pytree import tree_leaves
 
 from relume import Controls, RelumeError, Renderer, create_engine
 from relume.frame import filters, noise, tensor_filters
+from relume.frame.flow import Motion
 from relume.frame.reference import Pixels
 from relume.frame.tensors import TensorPixels
 from relume.network.geometry import Size
@@ -49,7 +51,7 @@ def stays_on_device(monkeypatch):
     return render
 
 
-@pytest.mark.parametrize(
+every_control = pytest.mark.parametrize(
     ("controls", "guides"),
     [
         ({}, {}),
@@ -65,6 +67,9 @@ def stays_on_device(monkeypatch):
         ({"enabled": False}, {}),
     ],
 )
+
+
+@every_control
 def test_every_control_works_on_the_device(stays_on_device, controls, guides):
     controls, guides = Controls(**controls), {"motion": MOTION, **guides}
     reference, renderer = on_arrays(), Renderer(MODEL, threads=1, backend="torch")
@@ -77,6 +82,24 @@ def test_every_control_works_on_the_device(stays_on_device, controls, guides):
         np.testing.assert_allclose(got, want, atol=2e-3)
         assert (np.abs(want - frame).mean() > 0.01) == controls.enabled
     assert renderer.frames_since_reset == 2 * controls.enabled
+
+
+@every_control
+def test_triton_is_given_only_what_it_can_read(monkeypatch, controls, guides):
+    """Kernels take addresses, so they would misread strides and types without any error."""
+    pytest.importorskip("triton", reason="Triton has wheels only for Linux")
+    given = []
+    monkeypatch.setattr("relume.engines.triton.launch.Launch.run", lambda s, _: given.append(s))
+    monkeypatch.setattr(TensorPixels, "supplied_motion", lambda *a: Motion(a[-1], None))
+    renderer, guides = Renderer(MODEL, backend="triton"), as_tensors({"motion": MOTION, **guides})
+    guides = {name: t.transpose(0, 1).contiguous().transpose(0, 1) for name, t in guides.items()}
+    for frame in FRAMES[:2]:
+        renderer.render(torch.tensor(frame), controls=Controls(**controls), **guides)
+    arguments = [a for launch in given for a in tree_leaves(launch.arguments)]
+    tensors = [a for a in arguments if isinstance(a, torch.Tensor)]
+    assert all(t.is_contiguous() and t.dtype in (torch.float32, torch.uint8) for t in tensors)
+    assert {type(a) for a in arguments} <= {torch.Tensor, int, float, type(None)}
+    assert bool(given) == controls.get("enabled", True)
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
@@ -93,6 +116,15 @@ def test_a_tensor_comes_back_as_an_array_would(backend, dtype, white):
         np.testing.assert_array_equal(got.numpy(), want, strict=True)
         np.testing.assert_array_equal(planar.detach().permute(1, 2, 0), frame)
     assert tensors.frames_since_reset == 3
+
+
+def test_a_stream_may_leave_inference_mode():
+    renderer = Renderer(MODEL, threads=1, backend="torch")
+    with torch.inference_mode():
+        frame, mask = torch.tensor(FRAMES[0]), torch.tensor(MASK)
+        first = renderer.render(frame, mask=mask, ui=UI)
+    renderer.render(frame, motion=MOTION, mask=mask)
+    assert not first.is_inference() and renderer.frames_since_reset == 2
 
 
 @pytest.mark.parametrize(

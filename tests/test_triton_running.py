@@ -153,6 +153,18 @@ def test_auto_falls_back_when_a_block_is_wrong(cuda, monkeypatch, caplog, fault)
     assert "so the torch backend runs on cuda instead. Block 1 is" in caplog.text
 
 
+def test_auto_gives_up_tiles_that_are_miscompiled(cuda, monkeypatch, caplog):
+    remembered, run = tuning.remembered, cuda._run
+    interpreted.imitate(monkeypatch, "sm_90", -1)
+    cuda._run = lambda launch, tiles: run(launch, tiles) if tiles.get("HIDDEN") != 128 else None
+    assert create_engine(MODEL, threads=1).backend == "triton"
+    assert "plainer ones run. Block 0 is" in caplog.text
+    monkeypatch.setattr(tuning, "remembered", remembered)
+    cuda.launched.clear()
+    later = create_engine(MODEL, threads=1)
+    assert later.tiles == later.plain_tiles and not cuda.launched
+
+
 def test_auto_falls_back_when_a_graph_replays_nothing(cuda, monkeypatch, caplog):
     monkeypatch.setattr(device.Device, "recorded", lambda *_: lambda: None)
     assert create_engine(MODEL, threads=1).backend == "torch"
@@ -199,7 +211,7 @@ def test_tuning_takes_the_fastest_tiles_that_fit_and_remembers(cuda, monkeypatch
     next(tmp_path.rglob("relume-*")).write_bytes(b"\xff")
     assert "tuning 1 kernels" in tuned()
     options[:] = [{"STEP": 0}]
-    with pytest.raises(RelumeError, match="too little shared memory"):
+    with pytest.raises(RelumeError, match=r"out of resource: shared memory.* torch backend"):
         tuned()
 
 

@@ -7,7 +7,7 @@ from relume.engines.base import Engine
 from relume.engines.choice import best_engine
 from relume.engines.cores import usable_cores
 from relume.errors import RelumeError
-from relume.limits import MAX_THREADS
+from relume.limits import check_threads
 from relume.weights.load import load_model
 from relume.weights.model import PRECISIONS, Model, Precision
 
@@ -36,8 +36,7 @@ def create_engine(
         choices = ", ".join((*PRECISIONS, *_NATIVE_PRECISIONS))
         raise RelumeError(f"There is no precision {precision!r}. Choose from {choices}.")
     threads = usable_cores() if threads is None else threads
-    if not isinstance(threads, int) or not 1 <= threads <= MAX_THREADS:
-        raise RelumeError(f"threads is {threads!r}. Give a whole number from 1 to {MAX_THREADS}.")
+    check_threads(threads)
     device = str(device)  # it may be a torch.device
     if backend == "native" and device not in ("auto", "cpu"):
         raise RelumeError(f"The native backend runs on the CPU. For {device!r}, choose 'torch'.")

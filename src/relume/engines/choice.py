@@ -43,7 +43,13 @@ def _triton(model: Model, precision: Precision, threads: int, device: str) -> En
 
     try:
         return TritonEngine(model, precision, threads, device)
-    except (TritonError, RuntimeError, OSError, subprocess.SubprocessError) as error:
+    except TritonError as error:
+        raise RelumeError(
+            f"Triton cannot run these kernels on this GPU ({first_line(error)}). Choose the torch "
+            "backend, or try a newer PyTorch and Triton."
+        ) from error
+    # Triton asserts that it finds the driver's library.
+    except (RuntimeError, OSError, AssertionError, subprocess.SubprocessError) as error:
         raise RelumeError(
             f"Triton cannot build its kernels here ({first_line(error)}). It needs a C compiler, "
             "Python's headers and a cache folder that it can write. Provide them, or choose the "

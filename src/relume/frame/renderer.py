@@ -19,7 +19,7 @@ from relume.frame.host import Host
 from relume.frame.native import NativePixels
 from relume.frame.reference import Pixels
 from relume.frame.steering import idle_controls, steer
-from relume.limits import SEEDS
+from relume.limits import SEEDS, check_seed
 from relume.network.geometry import Size
 
 if TYPE_CHECKING:
@@ -77,8 +77,7 @@ class Renderer:
         threads: int | None = None,
         seed: int = 0,
     ) -> None:
-        if not isinstance(seed, int) or not 0 <= seed < SEEDS:
-            raise RelumeError(f"seed is {seed!r}. Give a whole number from 0 to {SEEDS - 1}.")
+        check_seed(seed)
         model = as_model(model)
         self.engine = engine = create_engine(
             model, backend=backend, device=device, precision=precision, threads=threads

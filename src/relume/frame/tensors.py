@@ -39,8 +39,8 @@ class TensorPixels(Pixels):
         from relume.frame.flow import Motion
 
         steps = current[_SAMPLED].float() - previous[_SAMPLED]
-        change = sum(share * steps[..., channel] for channel, share in enumerate(LUMA.tolist()))
-        is_cut = abs(change).mean() > _CUT * white_of(current)
+        red, green, blue = (share * steps[..., i] for i, share in enumerate(LUMA.tolist()))
+        is_cut = (red + green + blue).abs().mean() > _CUT * white_of(current)
         return None if is_cut else Motion(vectors, None)  # type: ignore[arg-type]
 
     def head(self, inputs: FrameInputs) -> Tensor:

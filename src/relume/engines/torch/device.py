@@ -83,10 +83,13 @@ class Device:
         Buffers and history so belong to one stream, whichever stream each frame comes from.
         """
         callers = self._api.current_stream(self.place)
-        with self._one_frame, self._enough_memory(subject), using_threads(self._threads):
+        on_cpu = self.place.type == "cpu"
+        threads = using_threads(self._threads) if on_cpu else contextlib.nullcontext()
+        with self._one_frame, self._enough_memory(subject), threads:
             self._work.wait_stream(callers)
             try:
-                with self._api.stream(self._work), torch.no_grad():
+                # What is kept for later frames must not depend on the caller's mode.
+                with self._api.stream(self._work), torch.inference_mode(False), torch.no_grad():
                     yield
             finally:
                 callers.wait_stream(self._work)

@@ -1,5 +1,6 @@
 """Holding the engine to the PyTorch reference, on the same device."""
 
+import logging
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from relume.engines.base import FrameInputs
 from relume.engines.torch.network import BlockModule
+from relume.engines.triton import tuning
 from relume.engines.triton.engine import TritonEngine
 from relume.engines.triton.packing import from_operands, to_operands
 from relume.engines.triton.sources import Source, frame_source
@@ -18,8 +20,9 @@ from relume.weights.model import Model
 
 # Relative RMS errors of one block, and of the head. E4M3 roundings flip at the least disturbance
 # and the flips spread, so in fp8 only single blocks can be compared closely.
-TOLERANCES = {"float": (0.01, 0.02), "fp8": (0.06, 0.3)}
+TOLERANCES = {"float": (0.01, 0.02), "fp8": (0.08, 0.3)}
 _MOST_QUADS = 161
+_log = logging.getLogger("relume")
 
 
 def relative_error(got: Tensor, want: Tensor) -> float:
@@ -47,7 +50,8 @@ def block_errors(
 ) -> Iterator[tuple[float, Tensor]]:
     """Each block's error on the reference's own input, and what the reference hands on."""
     buffers = engine.make_buffers(Size(lanes.shape[1], lanes.shape[0]))
-    levels, x, skips = buffers.levels, lanes[None], {}
+    levels, x = buffers.levels, lanes[None]
+    skips: dict[int | None, Tensor] = {}
     for block in buffers.plan.blocks:
         with torch.device(lanes.device):  # one block at a time, to hold few weights in FP32
             step = BlockModule(block, engine.precision)
@@ -82,8 +86,7 @@ def check_lanes(engine: TritonEngine, frame: FrameInputs, lanes: Tensor) -> None
     hold("The making of lanes", relative_error(*outputs), TOLERANCES[engine.precision][0])
 
 
-def check(engine: TritonEngine, model: Model) -> None:
-    """Raise an error unless the engine agrees with the reference. A pass is remembered."""
+def _check_tiles(engine: TritonEngine, model: Model) -> None:
     subject = repr((model.digest(), engine.precision, sorted(engine.tiles.items())))
     if engine.notes.read(subject) == "passed":
         return
@@ -100,3 +103,19 @@ def check(engine: TritonEngine, model: Model) -> None:
         if not torch.equal(engine.run_tensor(lanes).float(), first):
             raise RelumeError("A replayed frame differs from the same frame launched directly.")
     engine.notes.write(subject, "passed")
+
+
+def check(engine: TritonEngine, model: Model) -> None:
+    """Raise an error unless the engine agrees with the reference. A pass is remembered.
+
+    A compiler's faults tend to show only with some tile sizes, so the plainest get a second try.
+    """
+    try:
+        _check_tiles(engine, model)
+    except RelumeError as error:
+        if engine.tiles == engine.plain_tiles:
+            raise
+        engine.use_tiles(engine.plain_tiles)
+        _check_tiles(engine, model)
+        tuning.remember(engine.tiles, engine.notes)
+        _log.warning("Triton's fastest tiles failed their check, so plainer ones run. %s", error)

@@ -71,7 +71,16 @@ class TritonEngine(DeviceEngine):
                 pack_block(model, block, precision, target, place)
                 for block in blocks_of(model.layout)
             ]
-            self.tiles = self._choose_tiles()
+            options = {
+                shape: candidates(launch, target, precision)
+                for shape, launch in self._shapes(torch.device("meta")).items()
+            }
+            self.plain_tiles = {shape: tiles[0] for shape, tiles in options.items()}
+            self.use_tiles(self.plain_tiles if target == INTERPRETER else self._tuned(options))
+
+    def use_tiles(self, tiles: dict[str, Tiles]) -> None:
+        """By the shape of each launch."""
+        self.tiles = tiles
         self._buffers: Buffers | None = None
         self._replay: Callable[[], None] | None = None
 
@@ -83,13 +92,7 @@ class TritonEngine(DeviceEngine):
         buffers = self.make_buffers(field_size(self.layout, _TUNED_AT), place)
         return shapes_of(self._weights, buffers, _TUNED_AT)
 
-    def _choose_tiles(self) -> dict[str, Tiles]:
-        options = {
-            shape: candidates(launch, self.target, self.precision)
-            for shape, launch in self._shapes(torch.device("meta")).items()
-        }
-        if self.target == INTERPRETER:
-            return {shape: tiles[0] for shape, tiles in options.items()}
+    def _tuned(self, options: dict[str, list[Tiles]]) -> dict[str, Tiles]:
         known = tuning.remembered(options, self.notes)
         if known.keys() == options.keys():
             return known

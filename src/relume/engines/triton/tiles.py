@@ -21,7 +21,7 @@ def _window(width: int, target: Target) -> list[tuple[int, int, int]]:
 
 
 def candidates(launch: Launch, target: Target, precision: Precision) -> list[Tiles]:
-    """Few, since each costs a second or more of compiling at first use."""
+    """The plainest first. They are few, since each takes seconds to compile at first use."""
     sizes = {name: value for name, value in launch.constants.items() if isinstance(value, int)}
     if launch.name == "window_block":
         options = _window(sizes["TILE"], target)
@@ -40,4 +40,7 @@ def candidates(launch: Launch, target: Target, precision: Precision) -> list[Til
             {**usual, "TOKENS": 128, "OUTPUTS": 128, "num_warps": 8},
         ]
         return [small, *large] if sizes["N"] >= 256 else [small]
-    return [{**usual, "OUTPUTS": 64} if launch.name in ("enter", "leave") else usual]
+    if launch.name not in ("enter", "leave"):
+        return [usual]
+    warps = (4, 8) if target.name.startswith("gfx1") else (4,)  # RDNA spills with four
+    return [{**usual, "OUTPUTS": 64, "num_warps": count} for count in warps]

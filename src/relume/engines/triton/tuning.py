@@ -10,12 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 
 import triton
-from triton.runtime.errors import OutOfResources
+from triton.errors import TritonError
 
 from relume.engines.torch.device import Device
 from relume.engines.triton.launch import Launch, Tiles
 from relume.engines.triton.notes import Notes
-from relume.errors import RelumeError
 
 _log = logging.getLogger("relume")
 _LAUNCHES, _ROUNDS = 10, 5
@@ -23,9 +22,10 @@ _MOST_COMPILERS = 8  # each takes some hundreds of MB
 
 
 def compile_all(jobs: Iterable[tuple[Launch, Tiles]], threads: int) -> None:
+    """Side by side. A kernel that does not compile raises its error when it is run."""
     with ThreadPoolExecutor(min(threads, _MOST_COMPILERS)) as pool:
         try:
-            with triton.AsyncCompileMode(pool):
+            with triton.AsyncCompileMode(pool, ignore_errors=True):
                 for launch, tiles in jobs:
                     launch.run(tiles, compile_only=True)
         finally:
@@ -34,10 +34,7 @@ def compile_all(jobs: Iterable[tuple[Launch, Tiles]], threads: int) -> None:
 
 def _seconds(launch: Launch, tiles: Tiles, home: Device) -> float:
     """From a graph, since Python takes longer to launch a small kernel than the GPU to run it."""
-    try:
-        launch.run(tiles)
-    except OutOfResources:
-        return float("inf")
+    launch.run(tiles)  # loads it
 
     def work() -> None:
         for _ in range(_LAUNCHES):
@@ -51,6 +48,24 @@ def _seconds(launch: Launch, tiles: Tiles, home: Device) -> float:
         home.wait()
         times.append(perf_counter() - started)
     return min(times)
+
+
+def _fastest(launch: Launch, options: Sequence[Tiles], home: Device) -> Tiles:
+    """Of those that compile and fit. If there are none, the first one's error is raised."""
+    times, errors = {}, []
+    for index, tiles in enumerate(options):
+        try:
+            times[index] = _seconds(launch, tiles, home)
+        except (TritonError, RuntimeError) as error:
+            errors.append(error)
+    if not times:
+        raise errors[0]
+    return options[min(times, key=times.__getitem__)]
+
+
+def remember(chosen: Mapping[str, Tiles], notes: Notes) -> None:
+    for shape, tiles in chosen.items():
+        notes.write(shape, repr(tiles))
 
 
 def remembered(options: Mapping[str, Sequence[Tiles]], notes: Notes) -> dict[str, Tiles]:
@@ -74,12 +89,6 @@ def tune(
     compile_all(((launch, t) for launch in launches for t in options[launch.shape]), threads)
     chosen = {}
     for launch in launches:
-        times = [_seconds(launch, tiles, home) for tiles in options[launch.shape]]
-        if min(times) == float("inf"):
-            raise RelumeError(
-                f"This GPU has too little shared memory for the kernel {launch.shape}. "
-                "Choose the torch backend."
-            )
-        chosen[launch.shape] = options[launch.shape][times.index(min(times))]
-        notes.write(launch.shape, repr(chosen[launch.shape]))
+        chosen[launch.shape] = _fastest(launch, options[launch.shape], home)
+        remember({launch.shape: chosen[launch.shape]}, notes)  # at once, in case of Ctrl-C
     return chosen
