@@ -10,8 +10,8 @@ from ray.cluster_utils import Cluster
 from relume.jobs.cluster import connection
 
 NODE = {"object_store_memory": 80 << 20, "resources": {"TPU": 0}, "num_gpus": 0}
-# So that a dead node is noticed in seconds.
-HEALTH = {"health_check_period_ms": 500, "health_check_initial_delay_ms": 0}
+# A dead node is noticed in seconds, and workers do not yield to other tests.
+SYSTEM = {"health_check_period_ms": 500, "health_check_initial_delay_ms": 0, "worker_niceness": 0}
 
 
 @contextlib.contextmanager
@@ -25,7 +25,7 @@ def two_nodes():
         cluster = Cluster(enable_token_auth=False)
         try:
             head = {"include_dashboard": False, "include_log_monitor": False, "no_monitor": True}
-            cluster.add_node(num_cpus=0, _system_config=HEALTH, **head, **NODE)
+            cluster.add_node(num_cpus=0, _system_config=SYSTEM, **head, **NODE)
             for _ in range(2):
                 cluster.add_node(num_cpus=1, **NODE)
             yield cluster

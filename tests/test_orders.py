@@ -138,6 +138,14 @@ def test_a_cluster_goes_on_from_one_machine(tmp_path, turns, lengths):
     assert min(map(cv2.PSNR, pictures_of(both), alone)) >= 45
 
 
+@pytest.mark.parametrize("end", [0.5, 0.9])
+def test_a_plan_is_not_used_for_another_range(tmp_path, turns, end):
+    source, name = write_input("video", tmp_path, shots(30))
+    interrupted(source, tmp_path / name, 1, cluster="two", end=0.7)
+    with pytest.raises(relume.RelumeError, match="has changed"):
+        render(source, tmp_path / name, resume=True, end=end)
+
+
 def test_an_input_that_changes_under_the_workers_is_noticed(tmp_path, turns):
     source, name = write_input("sequence", tmp_path, shots(20))
 

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import threading
 from dataclasses import replace
@@ -162,7 +163,10 @@ def test_resume_may_be_passed_from_the_start(job):
     ("options", "named"),
     [
         ({"controls": relume.Controls(tone=0.5)}, r"tone \(from the default to 0.5\)"),
-        ({"model": replace(MODEL, blend_scale=0.1)}, "the model"),
+        (
+            {"model": replace(MODEL, blend_scale=0.1)},
+            rf"the model \(it was {re.escape(MODEL.name)}",
+        ),
         ({"precision": "fp8"}, "precision"),
         ({"seed": 3}, "seed"),
         ({"motion": "none"}, "motion"),

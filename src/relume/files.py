@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -78,6 +79,10 @@ def sync(path: Path) -> None:
             descriptor = os.open(path, os.O_RDONLY)
             try:
                 os.fsync(descriptor)
+                if sys.platform == "darwin":  # where that stops short of the drive's own cache
+                    import fcntl
+
+                    fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
             finally:
                 os.close(descriptor)
         return

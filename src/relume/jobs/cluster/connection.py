@@ -73,6 +73,7 @@ def _start_local(stack: contextlib.ExitStack) -> None:
         object_store_memory=OBJECT_STORE,
         include_dashboard=False,
         _temp_dir=folder,
+        _system_config={"worker_niceness": 0},  # as the job would run without a cluster
         **_QUIET,
     )
 

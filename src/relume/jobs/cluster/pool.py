@@ -47,6 +47,10 @@ def _last_line(error: Exception) -> str:
     return str(error).strip().rpartition("\n")[2][:300]
 
 
+def _live_nodes() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+
+
 class Pool:
     """Call `start`, and always `close`."""
 
@@ -73,9 +77,9 @@ class Pool:
     def _recruit(self) -> None:
         """Fill the empty seats, also those of machines that have joined since."""
         taken, self._recruited = {worker.place for worker in self._workers()}, time.monotonic()
-        for node in ray.nodes():  # type: ignore[no-untyped-call]
+        for node in _live_nodes():
             cores, gpus = (int(node["Resources"].get(kind, 0)) for kind in ("CPU", "GPU"))
-            for index, seat in enumerate(self._seating(cores, gpus) if node["Alive"] else ()):
+            for index, seat in enumerate(self._seating(cores, gpus)):
                 place = node["NodeID"], index
                 if place not in taken and self._losses[place] < _LIVES:
                     there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
@@ -132,7 +136,8 @@ class Pool:
 
     def _lose(self, worker: _Worker, call: _Call, error: Exception) -> None:
         self._dismiss(worker)
-        call.losses += 1
+        # Where the whole machine is gone, the call is not to blame.
+        call.losses += any(node["NodeID"] == worker.place[0] for node in _live_nodes())
         if call.losses == _LIVES:
             raise RelumeError(
                 f"{_LIVES} workers died on the same part of the job ({_last_line(error)}). "

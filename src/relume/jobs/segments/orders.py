@@ -80,8 +80,9 @@ def _scan(
     return [mark for mark, _ in found], [index for index, (_, cut) in enumerate(found) if cut]
 
 
-def plan(job: Job, crew: Crew, last: Segment | None, length: int, total: int | None) -> list[Order]:
+def plan(job: Job, crew: Crew, last: Segment | None, total: int | None) -> list[Order]:
     """For all that comes after `last`. `total` is the expected number of frames."""
+    length = crew.frames_per_segment()
     if not job.is_stream:
         return for_files(last.end if last else 0, len(job.outputs), length, len(crew))
     marks, cuts = _scan(job, crew, last, total)

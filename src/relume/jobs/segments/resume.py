@@ -27,19 +27,18 @@ class Earlier:
     claims: set[int] = field(default_factory=set)  # outputs that it may have written
 
 
-def changed(output: Path, changes: list[str]) -> RelumeError:
-    return RelumeError(
-        f"Cannot continue {output}, since this has changed: {', '.join(changes)}. "
-        f"Repeat the first command, or {_AGAIN}."
+def _reads_the_same(job: Job, earlier: Earlier) -> bool:
+    _log.warning(
+        "The input was touched, or --end has changed. It is compared with what has been rendered."
     )
-
-
-def _reads_the_same(job: Job, parts: list[tuple[int, int, int]]) -> bool:
-    """Each part is a first frame, a length and a checksum."""
+    scanned = [order for order in earlier.plan or () if order.checksum is not None]
+    parts: list[tuple[int, int, int | None]] = [(o.first, o.length, o.checksum) for o in scanned]
+    parts += [(s.first, s.count, s.checksum) for s in earlier.done.values()]
+    end = max((first + length for first, length, _ in parts), default=0)
     with contextlib.closing(job.marks()) as marks:
-        end = max((first + length for first, length, _ in parts), default=0)
-        read = list(itertools.islice(marks, end))
-    return all(checksum_of(read[first : first + n]) == total for first, n, total in parts)
+        read = list(itertools.islice(marks, end + bool(scanned)))  # a plan must reach to the end
+    same = (checksum_of(read[first : first + n]) == total for first, n, total in parts)
+    return len(read) == end and all(same)
 
 
 def _usable(job: Job, store: Store, plan: list[Order] | None, *, keep_last: bool) -> Earlier:
@@ -63,15 +62,6 @@ def _usable(job: Job, store: Store, plan: list[Order] | None, *, keep_last: bool
         if first not in kept:
             claims.update(range(first, end) if job.outputs else ())
     return Earlier(None, kept, plan, claims)
-
-
-def _compare(job: Job, earlier: Earlier) -> bool:
-    parts = [(s.first, s.count, s.checksum) for s in earlier.done.values()]
-    parts += [(o.first, o.length, o.checksum) for o in earlier.plan or () if o.checksum is not None]
-    _log.warning(
-        "The input was touched, or --end has changed. It is compared with what has been rendered."
-    )
-    return _reads_the_same(job, parts)
 
 
 def settle(
@@ -103,11 +93,15 @@ def settle(
         record, untouched = store.read(PLAN), header["stamp"] == now["stamp"]
         plan = None if record is None else orders.from_record(record)
         earlier = _usable(job, store, plan, keep_last=untouched)
-        if untouched or _compare(job, earlier):
+        if untouched or _reads_the_same(job, earlier):
             earlier.header = header
             return earlier
         changes = ["the input"]
+    changes = [f"{c} (it was {header['model']})" if c == "the model" else c for c in changes]
     if resume:
-        raise changed(output, changes)
+        raise RelumeError(
+            f"Cannot continue {output}, since this has changed: {', '.join(changes)}. "
+            f"Repeat the first command, or {_AGAIN}."
+        )
     _log.warning("The unfinished work is dropped, since this has changed: %s.", ", ".join(changes))
     return Earlier()

@@ -53,7 +53,7 @@ class Run:
                         self._commit(draft)
                         self._drop_old_history()
             else:
-                self._plan = orders.plan(self._job, self._crew, last, self._length, total)
+                self._plan = orders.plan(self._job, self._crew, last, total)
                 self.store.write(PLAN, orders.to_record(self._plan))
                 total = self._plan[-1].first + self._plan[-1].length
         for draft in self._crew.render([o for o in self._plan or () if o.first not in self._done]):
@@ -102,6 +102,15 @@ def _go_on(store: Store, earlier: resume.Earlier, output: Path) -> None:
     _log.info("Continuing %s, with %d frames done.", output, done)
 
 
+def _length(job: Job, crew: Crew, earlier: resume.Earlier) -> int:
+    """Of the segments that one machine renders."""
+    if job.outputs:
+        return pace.MOST_FRAMES  # and the clock ends them sooner
+    if earlier.header and earlier.done:
+        return earlier.header["length"]
+    return crew.frames_per_segment()
+
+
 def _has_work(job: Job, store: Store) -> bool:
     written = (job.outputs[place] for place in store.claims() if place < len(job.outputs))
     return bool(store.firsts()) or any(map(os.path.lexists, written))
@@ -116,7 +125,11 @@ def running(
     `own` are more settings that must not change between runs. `stamp` may, but then the
     input is compared with what has been rendered.
     """
-    header = {"identity": identity.of(job, how.setup, own), "stamp": identity.stamp(job, stamp)}
+    header = {
+        "model": how.setup.model.name,
+        "identity": identity.of(job, how.setup, own),
+        "stamp": identity.stamp(job, stamp),
+    }
     with store.locked(output):
         earlier = resume.settle(
             job, store, output, header, resume=how.resume, overwrite=how.overwrite
@@ -125,12 +138,10 @@ def running(
         try:
             with crew_for(job, how.setup, store, how.cluster) as crew:
                 if earlier.header:
-                    length = earlier.header["length"]
                     _go_on(store, earlier, output)
                 else:
-                    by_clock = job.outputs and crew.sole_worker
-                    length = pace.MOST_FRAMES if by_clock else crew.frames_per_segment()
                     store.clear()
+                length = _length(job, crew, earlier)
                 store.write(HEADER, header | {"length": length})
                 yield Run(job, how, store, crew, earlier, length)
         except BaseException:
