@@ -26,7 +26,8 @@ class Table:
     """Each public method is a section. Every figure is a ratio of timings taken side by side."""
 
     def __init__(self, options: argparse.Namespace) -> None:
-        self._models, self._clip = options.model, options.clip
+        self._models, self._rivals, self._clip = options.model, options.rival, options.clip
+        self._first = options.model[0]
         self._threads, self._repeats = options.threads, options.repeats
 
     def _time(self, model: str, size: Size = FULL_HD, threads: int | None = None):
@@ -65,10 +66,10 @@ class Table:
             if not _kernels.int8_twin(isa):
                 continue
             with mock.patch.dict(os.environ, RELUME_ISA=isa.name):
-                job = FULL_HD, self._threads, self._repeats
+                job = self._first, FULL_HD, self._threads, self._repeats
                 gain, seconds, decibels = in_fresh_process(whole_frames.int8_gain, *job)
             yield (
-                f"default, {isa.name}: speed of Renderer.render in int8, over float",
+                f"{self._first}, {isa.name}: speed of Renderer.render in int8, over float",
                 f"{gain:.2f}",
                 f"{seconds:.3f} s; {decibels:.0f} dB from the float picture",
             )
@@ -79,7 +80,7 @@ class Table:
         for model in self._models:
             job = model, HD, self._threads, self._repeats
             theirs = {
-                name: in_fresh_process(rivals.time_rival, name, *job) for name in rivals.RIVALS
+                name: in_fresh_process(rivals.time_rival, name, *job) for name in self._rivals
             }
             ours = self._time(model, HD)
             each = [f"{name} {kind} {seconds:.2f} s" for name, (seconds, kind) in theirs.items()]
@@ -90,14 +91,14 @@ class Table:
             )
 
     def frame(self) -> Rows:
-        job = FULL_HD, self._threads, 3 * self._repeats
+        job = self._first, FULL_HD, self._threads, 3 * self._repeats
         for motion, ratio in in_fresh_process(whole_frames.render_ratios, *job).items():
-            yield f"Renderer.render over engine.run, {motion} motion", f"{ratio:.2f}", "default"
+            yield f"Renderer.render over engine.run, {motion} motion", f"{ratio:.2f}", self._first
 
     def video(self) -> Rows:
-        job = self._clip, FULL_HD, self._threads, self._repeats
+        job = self._first, self._clip, FULL_HD, self._threads, self._repeats
         ratio, size = in_fresh_process(whole_frames.video_ratio, *job)
-        yield "A video job over engine.run", f"{ratio:.2f}", f"default at {size}"
+        yield "A video job over engine.run", f"{ratio:.2f}", f"{self._first} at {size}"
 
     def threads(self) -> Rows:
         def product(threads: int) -> float:
@@ -135,7 +136,7 @@ class Table:
                 yield f"Peak memory, 71 blocks, {kind} at {size}", figure, "the whole process"
 
     def start(self) -> Rows:
-        ratio = in_fresh_process(whole_frames.start_ratio, 5 * self._repeats)
+        ratio = in_fresh_process(whole_frames.start_ratio, self._first, 5 * self._repeats)
         yield "relume render of 256x256, less the network, over importing NumPy", f"{ratio:.1f}", ""
 
 
@@ -143,7 +144,13 @@ def main() -> None:
     sections = [name for name in vars(Table) if not name.startswith("_")]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=sections, default=sections)
-    parser.add_argument("--model", nargs="+", default=["default", "nvidia-71", "nvidia-31"])
+    parser.add_argument(
+        "--model",
+        nargs="+",
+        default=["default", "nvidia-71", "nvidia-31"],
+        help="whole frames are timed with the first",
+    )
+    parser.add_argument("--rival", nargs="+", choices=rivals.RIVALS, default=list(rivals.RIVALS))
     parser.add_argument("--clip", type=Path, help="a video to use in place of the generated one")
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--repeats", type=int, default=3)

@@ -17,8 +17,6 @@ from relume.bench.subjects import camera_step, model_for, moving_frames, noise_l
 from relume.bench.timing import best_seconds, peak_megabytes
 from relume.network.geometry import Size, field_size
 
-CLIP_FRAMES = 48
-
 
 def _network(engine: relume.Engine, size: Size):
     lanes = noise_lanes(field_size(engine.layout, size))
@@ -31,12 +29,12 @@ def _in_turns(works: dict, rounds: int) -> dict[str, Array]:
     return dict(zip(works, np.transpose(times[1:]), strict=True))
 
 
-def render_ratios(size: Size, threads: int, repeats: int) -> dict[str, float]:
+def render_ratios(model: str, size: Size, threads: int, repeats: int) -> dict[str, float]:
     """`Renderer.render` over `engine.run`, by kind of motion."""
     import cv2
 
     def stream(motions):
-        renderer = relume.Renderer(backend="native", threads=threads)
+        renderer = relume.Renderer(model, backend="native", threads=threads)
         steps = itertools.cycle(zip(frames, motions, strict=True))
 
         def render():
@@ -50,7 +48,7 @@ def render_ratios(size: Size, threads: int, repeats: int) -> dict[str, float]:
     places = np.dstack(np.indices(size[::-1], np.float32)[::-1])
     vectors = [cv2.transform(places, camera_step(size, steps)) - places for steps in (-1, 1)]
     works = {
-        "network": _network(relume.create_engine(backend="native", threads=threads), size),
+        "network": _network(relume.create_engine(model, backend="native", threads=threads), size),
         "supplied": stream(vectors),
         "estimated": stream(["estimate"] * 2),
     }
@@ -60,7 +58,7 @@ def render_ratios(size: Size, threads: int, repeats: int) -> dict[str, float]:
     }
 
 
-def int8_gain(size: Size, threads: int, repeats: int) -> tuple[float, float, float]:
+def int8_gain(model: str, size: Size, threads: int, repeats: int) -> tuple[float, float, float]:
     """Float's time over int8's, int8's time, and the PSNR between their pictures."""
     import cv2
 
@@ -68,7 +66,7 @@ def int8_gain(size: Size, threads: int, repeats: int) -> tuple[float, float, flo
     frame = cv2.resize(scene, size, interpolation=cv2.INTER_CUBIC) / np.float32(255)
     works = {}
     for name in ("float", "int8"):
-        renderer = relume.Renderer(backend="native", precision=name, threads=threads)
+        renderer = relume.Renderer(model, backend="native", precision=name, threads=threads)
         works[name] = functools.partial(renderer.render, frame, reset=True)
     seconds = _in_turns(works, repeats)
     decibels = cv2.PSNR(works["float"](), works["int8"](), 1)
@@ -84,37 +82,29 @@ def render_megabytes(source: str, size: Size, threads: int, frames: int) -> floa
     return peak_megabytes()
 
 
-def _write_clip(path: Path, size: Size) -> None:
-    import av
-
-    with av.open(str(path), "w") as file:
-        stream = file.add_stream("libx264", 30, {"preset": "veryfast", "crf": "20"})
-        stream.width, stream.height = size
-        stream.codec_context.colorspace = 1  # BT.709
-        for frame in moving_frames(size, CLIP_FRAMES):
-            rgb = av.VideoFrame.from_ndarray(frame, format="rgb24")
-            file.mux(stream.encode(rgb.reformat(format="yuv420p", dst_colorspace="ITU709")))
-        file.mux(stream.encode())
-
-
-def video_ratio(clip: Path | None, size: Size, threads: int, repeats: int) -> tuple[float, Size]:
+def video_ratio(
+    model: str, clip: Path | None, size: Size, threads: int, repeats: int
+) -> tuple[float, Size]:
     """`render_file` from H.264 to H.264, over `engine.run` for as many frames of that size."""
     import av
+    from long_clip import SHOT, write_clip
 
     with tempfile.TemporaryDirectory() as folder:
         if clip is None:
-            _write_clip(clip := Path(folder, "in.mp4"), size)
+            clip = write_clip(Path(folder, "in.mp4"), size, SHOT)
         with av.open(str(clip)) as file:
             size = Size(file.streams.video[0].width, file.streams.video[0].height)
-        network = _network(relume.create_engine(backend="native", threads=threads), size)
+        network = _network(relume.create_engine(model, backend="native", threads=threads), size)
         before, started = _in_turns({"run": network}, repeats), time.perf_counter()
-        job = relume.render_file(clip, Path(folder, "out.mp4"), backend="native", threads=threads)
+        job = relume.render_file(
+            clip, Path(folder, "out.mp4"), model=model, backend="native", threads=threads
+        )
         seconds = time.perf_counter() - started
     after = _in_turns({"run": network}, repeats)
     return seconds / job.frames / np.median([before["run"], after["run"]]), size
 
 
-def start_ratio(repeats: int) -> float:
+def start_ratio(model: str, repeats: int) -> float:
     """`relume render` of a small PNG, less the network's time, over importing NumPy."""
     import cv2
 
@@ -131,8 +121,8 @@ def start_ratio(repeats: int) -> float:
 
         works = {
             "numpy": python("-c", "import numpy"),
-            "render": python("-m", "relume", "render", picture, "--overwrite"),
-            "network": _network(relume.create_engine(backend="native"), size),
+            "render": python("-m", "relume", "render", picture, "--overwrite", "--model", model),
+            "network": _network(relume.create_engine(model, backend="native"), size),
         }
         seconds = _in_turns(works, repeats)
     return np.median((seconds["render"] - seconds["network"]) / seconds["numpy"])
