@@ -1,31 +1,40 @@
 """Two one-core workers of a Ray cluster, against two one-core jobs side by side.
 
-Run it on an otherwise idle machine. Each command is timed from its start to its exit.
+Run it on an otherwise idle machine. Each job is a new process, and Ray is running already.
 """
 
 import argparse
-import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from long_clip import write_clip
 
+import relume
+from relume.bench.timing import in_fresh_process
 from relume.network.geometry import Size
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from local_cluster import two_nodes
 
 SIZE = Size(960, 540)
 
 
-def seconds_for(*jobs: list[object]) -> float:
-    started, command = time.perf_counter(), [sys.executable, "-m", "relume", "render"]
-    runs = [subprocess.Popen([*command, *map(str, job), "--device", "cpu"]) for job in jobs]
-    if any([run.wait() for run in runs]):  # noqa: C419  (all are waited for)
-        sys.exit("A job failed.")
-    return time.perf_counter() - started
+def job(source: Path, output: Path, cluster: str | None) -> float:
+    """Returns when its model was loaded, and its workers ready."""
+    reports: list[float] = []
+    options = {"device": "cpu", "threads": 1, "cluster": cluster}
+    relume.render_file(source, output, progress=lambda *_: reports.append(time.time()), **options)
+    return reports[0]
+
+
+def seconds_for(*jobs: tuple[Path, Path, str | None]) -> tuple[float, float]:
+    """In all, and from the moment when the first was ready."""
+    started = time.time()
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        ready = min(pool.map(lambda arguments: in_fresh_process(job, *arguments), jobs))
+    return time.time() - started, time.time() - ready
 
 
 def main() -> None:
@@ -35,13 +44,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         half, whole = (write_clip(folder / f"{n}.mp4", SIZE, n * frames) for n in (1, 2))
-        apart = seconds_for(*([half, "-o", folder / f"{n}.mp4", "--threads", 1] for n in "ab"))
+        apart = seconds_for(*((half, folder / f"{n}.mp4", None) for n in "ab"))
+        from local_cluster import two_nodes  # here, so that the jobs above do not import Ray
+
         with two_nodes() as cluster:
-            spread = seconds_for([whole, "-o", folder / "c.mp4", "--cluster", cluster.address])
-    print(
-        f"{2 * frames} frames of {SIZE}: {apart:.1f} s as two jobs, {spread:.1f} s on the cluster"
-    )
-    print(f"The cluster has {apart / spread:.0%} of the throughput.")
+            spread = seconds_for((whole, folder / "c.mp4", cluster.address))
+    print(f"{2 * frames} frames of {SIZE}")
+    for span, jobs, workers in zip(("In all", "Once ready"), apart, spread, strict=True):
+        print(f"{span}: two jobs {jobs:.1f} s, the cluster {workers:.1f} s: {jobs / workers:.0%}")
 
 
 if __name__ == "__main__":

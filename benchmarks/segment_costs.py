@@ -31,8 +31,6 @@ def timed(owner: type, method: str, name: str):
     def call(*arguments):
         started = time.process_time()
         result = original(*arguments)
-        if method == "marks":
-            result = (mark for mark in list(result))
         spent[name] += time.process_time() - started
         return result
 
@@ -52,7 +50,6 @@ def main() -> None:
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(Crew, "__init__", as_cluster),
-        timed(Clip, "marks", "listing the frames"),
         timed(Worker, "scan", "looking for cuts"),
         timed(Worker, "render", "rendering and encoding"),
         timed(Store, "commit", "committing"),

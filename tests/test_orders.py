@@ -8,7 +8,8 @@ from dataclasses import replace
 import cv2
 import numpy as np
 import pytest
-from clips import MODEL, pictures_of
+from awkward_clips import CLIPS, write_awkward
+from clips import MODEL, pictures_of, times_of
 from hypothesis import given
 from hypothesis import strategies as st
 from long_jobs import KINDS, contents, interrupted, render, shots, write_input
@@ -60,7 +61,7 @@ def test_orders_cover_every_frame_once_with_the_true_counter(count, cuts, worker
         assert lead == max(first - orders.WARM_UP, cut, 0)
         assert order.counter == lead - cut
         assert (order.after == 90) == (lead == 0 and cut < 0)
-        assert 0 < order.length <= 121
+        assert 0 < order.length <= 181
 
 
 def test_segments_end_at_cuts_where_there_are_any():
@@ -100,6 +101,20 @@ def test_the_noise_is_that_of_one_machine(tmp_path, turns):
     render(source, tmp_path / "spread" / name, motion="none", cluster="two")
     render(source, tmp_path / "alone" / name, motion="none")
     assert contents(tmp_path / "spread") == contents(tmp_path / "alone")
+
+
+@pytest.mark.parametrize("name", CLIPS)
+def test_any_video_is_shared_out_whole(tmp_path, turns, monkeypatch, caplog, name):
+    monkeypatch.setattr(orders, "_SCANNED", 3)
+    caplog.set_level("INFO", "relume")
+    options = write_awkward(tmp_path / name, shots(14)) | {"codec": "ffv1", "motion": "none"}
+    alone, spread = (
+        render(tmp_path / name, tmp_path / f"{cluster}.mkv", cluster=cluster, **options).output
+        for cluster in (None, "two")
+    )
+    assert np.array_equal(pictures_of(spread), pictures_of(alone))
+    assert times_of(spread) == times_of(alone)
+    assert ("entered midway" in caplog.text) <= (name == "repeats.mkv")
 
 
 def test_no_join_shows(tmp_path, turns):

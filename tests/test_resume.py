@@ -4,13 +4,11 @@ import re
 import shutil
 import threading
 from dataclasses import replace
-from fractions import Fraction
 
-import av
 import numpy as np
 import pytest
+from awkward_clips import CLIPS, write_awkward
 from clips import (
-    LOSSLESS,
     MILLISECOND,
     MODEL,
     ZERO,
@@ -358,38 +356,10 @@ def test_transparency_is_in_every_segment(tmp_path):
     assert alphas == pytest.approx(range(0, 120, 20), abs=2)
 
 
-def repeating_times(path, pictures):
-    with av.open(str(path), "w") as file:
-        video = file.add_stream("ffv1", 25, width=48, height=32)
-        for index, picture in enumerate(pictures):
-            (packet,) = video.encode(av.VideoFrame.from_ndarray(picture, "rgb24"))
-            packet.pts = packet.dts = min(index, 2)
-            file.mux(packet)
-
-
-def joined_recordings(path, pictures):
-    path.write_bytes(write_clip(path, pictures[:7], sound="ac3").read_bytes() * 2)
-
-
-SLOW = {"time_base": Fraction(5), "sound": "mp2", "seconds_of_sound": 2}
-INPUTS = {
-    "seek.mp4": (SLOW | {"encoder_options": {"g": "3"}}, {}),
-    "open-gop.mkv": (SLOW | {"encoder_options": {"g": "3", "x264-params": "open-gop=1"}}, {}),
-    "range.mkv": (SLOW | {"sound_start": 20}, {"start": 7, "end": 62}),
-    "fields.mp4": ({"encoder_options": {"g": "2"}}, {"deinterlace": True}),
-    "no-times.h264": ({}, {}),
-    "guessed.avi": ({"encoder_options": {"g": "4"}}, {}),
-    "options.mkv": (LOSSLESS, {"controls": relume.Controls(passes=2, scale=0.5, wrap=True)}),
-    "repeats.mkv": (repeating_times, {}),
-    "joined.ts": (joined_recordings, {}),
-}
-
-
-@pytest.mark.parametrize("name", INPUTS)
+@pytest.mark.parametrize("name", CLIPS)
 def test_any_video_is_entered_at_the_right_frame(tmp_path, caplog, name):
     caplog.set_level("INFO", "relume")
-    (clip, options), source = INPUTS[name], tmp_path / name
-    clip(source, PICTURES) if callable(clip) else write_clip(source, PICTURES, **clip)
+    options = write_awkward(source := tmp_path / name, PICTURES)
     interrupted(source, tmp_path / "out.mp4", 10, **options)
     render(source, tmp_path / "out.mp4", resume=True, **options)
     render(source, tmp_path / "unbroken.mp4", **options)

@@ -89,11 +89,14 @@ class Batch:
         for path in (task.source, *(path_for(source, task.number) for source in numbered)):
             with contextlib.suppress(OSError):  # reported when it is decoded
                 total = checksum(path, total) if path.is_file() else total
-        return Mark(place, 0, total)
+        return Mark(place, place, total)
 
     def marks(self, start: Mark | None = None) -> Generator[Mark]:
         for place in range(start.place if start else 0, len(self.plan.tasks)):
             yield self._mark(place)
+
+    def guess(self, place: int) -> Mark:
+        return Mark(place, place)
 
     def _window_moves(self, place: int, work: Work) -> bool:
         """`Pictures` notices this only between the frames that it is given."""

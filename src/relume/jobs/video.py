@@ -14,7 +14,7 @@ from relume.frame.renderer import Renderer
 from relume.jobs.guides import GuideFiles
 from relume.jobs.overlap import Peeking, ahead, behind
 from relume.jobs.room import Room
-from relume.jobs.segments.job import Mark, Written, changed_midway
+from relume.jobs.segments.job import UNCOUNTED, Mark, Written, changed_midway
 from relume.jobs.settings import Settings
 from relume.jobs.video_frames import Frames, Work
 from relume.media.video.decoder import Frame
@@ -66,8 +66,9 @@ class Clip:
             with contextlib.closing(self.footage.frames(start.time)) as frames:
                 near = itertools.dropwhile(lambda f: (f.picture.pts or 0) < start.time, frames)
                 marked = self._marked(near, start.place)
-                if (found := next(marked, None)) and found[0] == start:
-                    yield from itertools.chain([found], marked)
+                first_found = list(itertools.islice(marked, 1))
+                if start.place == UNCOUNTED or start in (mark for mark, _ in first_found):
+                    yield from itertools.chain(first_found, marked)
                     return
             _log.info("The video cannot be entered midway, so it is decoded from its start.")
         first = start.place if start else 0
@@ -77,9 +78,13 @@ class Clip:
                 raise changed_midway()
             yield from itertools.chain([found], marked)
 
-    def marks(self, start: Mark | None = None) -> Generator[Mark]:
-        with contextlib.closing(self._frames(start)) as frames:
+    def marks(self) -> Generator[Mark]:
+        with contextlib.closing(self._frames(None)) as frames:
             yield from (mark for mark, _ in frames)
+
+    def guess(self, place: int) -> Mark:
+        seconds = self.footage.first_time + place * self.footage.frame_seconds
+        return Mark(UNCOUNTED, round(seconds / self.footage.traits.time_base))
 
     @contextlib.contextmanager
     def open(self, renderer: Renderer, room: Room, start: Mark | None) -> Iterator["_Cursor"]:

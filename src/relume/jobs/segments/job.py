@@ -12,12 +12,14 @@ from relume.jobs.room import Room
 from relume.jobs.settings import Settings
 from relume.network.geometry import Size
 
+UNCOUNTED = -1  # a mark's place, where it stands for the first frame at or after its time
+
 
 class Mark(NamedTuple):
     """One frame of a video, or one file of a sequence or folder."""
 
     place: int  # counted from 0
-    time: int = 0  # a video's timestamp, by which the frame is found again
+    time: int = 0  # by which it is found again: a video's timestamp, or else the place
     checksum: int = 0  # of what was read for it
 
 
@@ -73,7 +75,10 @@ class Job(Protocol):
 
     def frame_size(self) -> Size: ...
 
-    def marks(self, start: Mark | None = None) -> Generator[Mark]: ...
+    def marks(self) -> Generator[Mark]: ...
+
+    def guess(self, place: int) -> Mark:
+        """Somewhere near that frame, found without reading any."""
 
     def open(
         self, renderer: Renderer, room: Room, start: Mark | None

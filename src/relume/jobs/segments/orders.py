@@ -4,31 +4,31 @@ import bisect
 import itertools
 import logging
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from relume.jobs.segments.crews import Crew
-from relume.jobs.segments.job import Job, Mark
+from relume.jobs.segments.job import Job, Mark, changed_midway
 from relume.jobs.segments.store import Segment
-from relume.jobs.segments.worker import Order, Worker, checksum_of
+from relume.jobs.segments.worker import Order, Stretch, Worker, checksum_of
 
 WARM_UP = 4  # frames. History weighs 3/4 at most, so they shrink a join's error by 10 dB or more.
 _LEAST_WARM_UPS = 15  # a segment's length in warm-ups, however slow its frames are
 _SHARES = 4  # of a folder for each worker, so that one with large files does not hold up the end
 _REACH = 0.25  # of a segment's length, within which its end moves to a cut
-_LEAST_SCANNED, _MOST_SCANNED = 8, 1000  # frames at a time
+_SCANNED = 1000  # frames at a time
 _log = logging.getLogger("relume")
 
 
 def _ends(count: int, length: int, workers: int) -> list[int]:
-    """Of equal segments no longer than `length`, as many for each worker."""
-    parts = min(count, math.ceil(count / length / workers) * workers)
+    """Of equal segments of about `length`, as many for each worker."""
+    parts = min(count, max(round(count / length / workers), 1) * workers)
     return [count * n // parts for n in range(parts + 1)]
 
 
 def for_files(first: int, end: int, length: int, workers: int) -> list[Order]:
     ends = [first + n for n in _ends(end - first, length, workers * _SHARES)]
-    return [Order(a, b - a, Mark(a), 0, None) for a, b in itertools.pairwise(ends)]
+    return [Order(a, b - a, Mark(a, a), 0, None) for a, b in itertools.pairwise(ends)]
 
 
 def _nearest_cut(cuts: list[int], end: int, reach: float) -> int:
@@ -61,23 +61,37 @@ def for_stream(
         )
 
 
+def _joined(stretches: list[Stretch]) -> list[tuple[Mark, bool]] | None:
+    """Each must begin with the last frame of the one before, which only that one could judge."""
+    found = list(zip(stretches[0].marks, stretches[0].afresh, strict=True))
+    for before, stretch in itertools.pairwise(stretches):
+        if not before.is_whole:
+            break
+        if not stretch.marks or stretch.marks[0][1:] != before.marks[-1][1:]:
+            return None
+        found += zip(stretch.marks[1:], stretch.afresh[1:], strict=True)
+    return found
+
+
 def _scan(
     job: Job, crew: Crew, last: Segment | None, expected: int | None
 ) -> tuple[list[Mark], list[int]]:
     """Every frame after `last`, and the indices among them of the cuts."""
     _log.info("Looking for cuts.")
-    first = last.end if last else 0
-    share = math.ceil(((expected or 0) - first) / len(crew))
-    step = min(max(share, _LEAST_SCANNED), _MOST_SCANNED) if expected else _MOST_SCANNED
-    # Only decoding tells a video's frames. Workers start on each stretch as soon as it is known.
-    starts: Iterable[Mark] = map(Mark, range(first, len(job.outputs), step))
-    if not job.outputs:
-        starts = itertools.islice(job.marks(last.next if last else None), 0, None, step)
-    # Each stretch takes in the next one's first frame, which cannot be judged by itself.
-    calls = ((m, step + 1, last.first if last and m.place == first else None) for m in starts)
-    stretches = sorted(crew.map(Worker.scan, calls))
-    found = stretches[0][:1] + [frame for stretch in stretches for frame in stretch[1:]]
-    return [mark for mark, _ in found], [index for index, (_, cut) in enumerate(found) if cut]
+    first, start, after = (last.end, last.next, last.first) if last else (0, None, None)
+    borders = _ends(max((expected or 0) - first, 1), _SCANNED, len(crew))[1:-1]
+    guesses = (job.guess(first + border) for border in borders)
+    later = sorted({mark for mark in guesses if not start or mark.time > start.time})
+    ends = [*(mark.time for mark in later), math.inf]
+    calls = zip([start, *later], ends, [after, *[None] * len(later)], strict=True)
+    found = _joined(sorted(crew.map(Worker.scan, calls), key=lambda stretch: stretch.until))
+    if found is None:
+        _log.info("The video cannot be entered midway, so one worker goes through all of it.")
+        found = _joined(list(crew.map(Worker.scan, [(start, math.inf, after)])))
+    if not found:
+        raise changed_midway()
+    marks = [mark._replace(place=place) for place, (mark, _) in enumerate(found, first)]
+    return marks, [index for index, (_, afresh) in enumerate(found) if afresh]
 
 
 def plan(job: Job, crew: Crew, last: Segment | None, total: int | None) -> list[Order]:

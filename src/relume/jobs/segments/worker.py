@@ -32,6 +32,19 @@ class Order(NamedTuple):
     after: int | None = None  # the committed segment from whose history it goes on
 
 
+class Stretch(NamedTuple):
+    """Frames that have been searched for cuts."""
+
+    until: float
+    marks: list[Mark]
+    afresh: list[bool]  # whether history starts afresh at each
+
+    @property
+    def is_whole(self) -> bool:
+        """Otherwise the job ends in it."""
+        return bool(self.marks) and self.marks[-1].time >= self.until
+
+
 @dataclass(frozen=True)
 class Draft:
     folder: Path
@@ -54,15 +67,15 @@ class Worker:
     def frames_per_segment(self, size: Size) -> int:
         return pace.frames_per_segment(self._renderer.engine, size, self._job.settings.controls)
 
-    def scan(self, start: Mark, count: int, after: int | None) -> list[tuple[Mark, bool]]:
-        """Up to `count` frames, each with whether history starts afresh at it."""
-        finder = cast(Renderer, CutFinder())
-        found: list[tuple[Mark, bool]] = []
+    def scan(self, start: Mark | None, until: float, after: int | None) -> Stretch:
+        """Up to the first frame whose time is `until` or later, and that one too."""
+        finder, stretch = cast(Renderer, CutFinder()), Stretch(until, [], [])
         with self._open(finder, start, after) as cursor:
-            while len(found) < count and (mark := cursor.at):
+            while not stretch.is_whole and (mark := cursor.at):
                 cursor.show()
-                found.append((mark, finder.frames_since_reset <= 1))
-        return found
+                stretch.marks.append(mark)
+                stretch.afresh.append(finder.frames_since_reset <= 1)
+        return stretch
 
     @contextlib.contextmanager
     def _open(self, renderer: Renderer, start: Mark | None, after: int | None) -> Iterator[Cursor]:

@@ -30,6 +30,7 @@ class Footage:
     stored: Traits
     pixel_format: str
     first_time: Fraction  # seconds
+    frame_seconds: Fraction  # from one to the next, on average
     deinterlaces: bool
 
     @property

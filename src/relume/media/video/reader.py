@@ -56,6 +56,7 @@ class VideoReader:
                 stored=stored,
                 pixel_format=first.format.name,
                 first_time=(first.pts or 0) * stored.time_base,
+                frame_seconds=1 / (self.stream.average_rate or stored.rate) / (1 + deinterlace),
                 deinterlaces=deinterlace,
             )
             if self.footage.traits.interlaced:
