@@ -39,7 +39,7 @@ def seconds_for(*jobs: tuple[Path, Path, str | None]) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--frames", type=int, default=150, help="for each core")
+    parser.add_argument("--frames", type=int, default=200, help="for each core")
     frames = parser.parse_args().frames
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
