@@ -29,16 +29,21 @@ def _convert_float(values, source, target, _rounding):
 
 
 def correct(patch):
-    """Also ten times as fast: the language is patched once a launch, and not at every call."""
-    patch_language, start, scopes = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+    """Also faster: the language is patched once a launch, and not at every call."""
+    patch_language, start, patched = (
+        interpreter._patch_lang,
+        interpreter.GridExecutor.__call__,
+        set(),
+    )
 
     def call(self, *arguments, **options):
-        if self.fn.__module__ not in scopes and not self.fn.__module__.startswith("relume"):
-            scopes[self.fn.__module__] = patch_language(self.fn)
+        if (module := self.fn.__module__) not in patched and not module.startswith("relume"):
+            patched.add(module)
+            patch_language(self.fn)
         return self.rewrite()(*arguments, **options)
 
     def launch(self, *arguments, **options):
-        scopes.clear()
+        patched.clear()
         return start(self, *arguments, **options)
 
     patch.setattr(interpreter.InterpretedFunction, "__call__", call)

@@ -119,8 +119,11 @@ def representatives(target):
     plain = [one for one in every if one.constants.get("ENTRY") == "none" == one.constants["EXIT"]]
     widest = max(plain, key=lambda one: one.constants["C"])
     chosen = {one.name: one for one in reversed(every)}
-    jobs = [(one, candidates(one, target, "fp8")[-1]) for one in chosen.values()]
-    return [*jobs, (widest, candidates(widest, target, "fp8")[0]), *pixel_launches()]
+    jobs = [
+        (one, candidates(one, target, "fp8")[0 if one.name == "window_block" else -1])
+        for one in (*chosen.values(), widest)
+    ]
+    return [*jobs, *pixel_launches()]
 
 
 if __name__ == "__main__":

@@ -128,11 +128,14 @@ def test_doctor():
 
 
 def test_doctor_tells_of_an_engine_that_draws_wrongly(monkeypatch, capsys):
-    monkeypatch.setattr(gpus, "find_gpu", lambda: None)
+    monkeypatch.setattr(gpus, "find_gpu", lambda: "mps")
+    monkeypatch.setattr(device, "check_device", lambda _: torch.device("cpu"))
+    monkeypatch.setattr("relume.engines.usable_cores", lambda: 1)
     monkeypatch.setattr("relume.engines.torch.functions.cubic", torch.relu)
     doctor_command()
     lines = capsys.readouterr().out.splitlines()
-    assert any("torch on cpu: It is" in line and "levels off" in line for line in lines)
+    assert any("torch on mps: It is" in line and "levels off" in line for line in lines)
+    assert "The torch engine fails on mps" in lines[-1]
     assert any("native on cpu: works" in line and "auto picks this" in line for line in lines)
 
 

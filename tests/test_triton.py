@@ -100,7 +100,7 @@ def test_the_widest_fused_block_and_the_next(monkeypatch):
 
 @pytest.mark.parametrize(("target", "choice"), [("sm_80", 0), ("sm_90", -1), ("gfx942", 0)])
 def test_fp8_rounds_where_the_reference_does(monkeypatch, target, choice):
-    """Leaving out or adding one rounding costs 2% or more. Sums in another order cost little."""
+    """The wrong rounding on a residual costs 5%. Sums in another order flip a few codes."""
     interpreted.imitate(monkeypatch, target, choice)
     interpreted.fuse_up_to(monkeypatch, 64)
     levels = Level(32, 1), Level(32, 1), Level(64, 1, "expert"), Level(128, 1, "split")

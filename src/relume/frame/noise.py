@@ -12,14 +12,11 @@ def _permute(v: Picture) -> Picture:
     return (v ^ (v >> (4 + (v >> 28)))) * 0x108EF2D9 & _WORD
 
 
-def frame_key(counter: int) -> int:
-    return (counter * 0x9E3779B9 ^ 0x243F6A88) & _WORD
-
-
 def integers(x: Picture, y: Picture, counter: int) -> list[Picture]:
     """Four integers in 1..2**24 for each position: four steps of one PCG generator."""
     x, y = (converted(axis, "int64" if is_tensor(axis) else "uint32") for axis in (x, y))
-    state = _permute(x * 0x8DA6B343 ^ y * 0xD8163841 ^ frame_key(counter))
+    seed = (counter * 0x9E3779B9 ^ 0x243F6A88) & _WORD
+    state = _permute(x * 0x8DA6B343 ^ y * 0xD8163841 ^ seed)
     state ^= state >> 22
     draws = []
     for _ in range(4):

@@ -119,7 +119,9 @@ def _advice(gpu: str | None) -> Iterator[str]:
         )
     elif drivers:
         builds = " or ".join(name for kind, name in _BUILDS.items() if kind in drivers)
-        then = f" Then, for the triton engine, {triton}" if drivers & {"cuda", "hip"} else ""
+        then = (
+            f" Then, for the triton engine, {triton}" if "cuda" in drivers else ""
+        )  # ROCm's has it
         yield f"A GPU's driver is here. To use it, install the {builds} build of PyTorch.{then}"
     else:
         yield "No GPU was found, so native is the fastest engine here. There is nothing to install."
@@ -138,12 +140,19 @@ def examine() -> Findings:
     names, used = [isa.name for isa in _kernels.usable_instruction_sets()], instruction_set().name
     if used != names[0]:
         problems.append(f"RELUME_ISA holds the native engine to {used}. Unset it for {names[0]}.")
+    engines = list(_trials(gpu))[::-1]
+    problems += [
+        f"The {trial.backend} engine fails on {trial.device}. Update the driver and PyTorch, and "
+        "if it still fails, report this output."
+        for trial in engines
+        if not trial.works and trial.device == gpu and is_installed(trial.backend)
+    ]
     return Findings(
         versions={"python": platform.python_version()}
         | {name: _version(name) for name in ("relume", "numpy", "av", "torch", "triton")},
         devices=devices,
         instruction_sets=sorted(names, key=lambda name: name != used),
-        engines=list(_trials(gpu))[::-1],
+        engines=engines,
         picture_formats=[format.name for format in formats.FORMATS],
         video_encoders={n: c.encoder in av.codecs_available for n, c in codecs.CODECS.items()},
         advice=[*problems, *_advice(gpu)],

@@ -39,8 +39,9 @@ class Target:
 
     def widest_fused(self, precision: Precision) -> int:
         """Beyond it, a window spills from its registers, and a block takes several kernels."""
-        roomy = self == INTERPRETER or self.capability == 90 or self.name.startswith("gfx9")
-        return 256 if roomy or self.operand(precision).itemsize == 1 else 128
+        if self == INTERPRETER or self.capability == 90 or self.name.startswith("gfx9"):
+            return 256
+        return (128 if self.is_amd else 256) // self.operand(precision).itemsize
 
 
 INTERPRETER = Target("interpreter", 1 << 20)
