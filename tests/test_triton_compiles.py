@@ -38,11 +38,10 @@ def compiled():
 
 @pytest.mark.xdist_group("triton-compiles")
 @pytest.mark.parametrize("target", TESTED)
-def test_every_kernel_compiles(compiled, target, record_property):
+def test_every_kernel_compiles(compiled, target):
     reports = compiled[target]
     assert {shape.split()[0] for shape in reports} == NETWORK | PIXELS
     for shape, report in reports.items():
-        record_property(shape, report)
         assert report["shared_bytes"] <= TESTED[target].shared_bytes, shape
         assert shape.split()[0] in PIXELS or INSTRUCTIONS[target] in report["tensor_core"], shape
         # Only the widest fused block is short of registers.
