@@ -60,3 +60,11 @@ def test_the_example_draws_every_block(tmp_path, monkeypatch):
     with Image.open("out.png") as sheet:
         tiles = np.asarray(sheet).reshape(3, 178, 3, 320, 3)[:, 18:]
     assert (tiles.std((1, 3, 4)).ravel() > 10).tolist() == [True] * 7 + [False] * 2
+
+
+def test_a_tensor_is_looked_into_on_the_cpu_even_beside_a_gpu(monkeypatch, caplog):
+    monkeypatch.setattr("relume.engines.choice.find_gpu", lambda: "xpu")
+    frame = np.full((8, 8, 3), 0.3, np.float32)
+    got, want = (relume.block_outputs(f, blocks=[0])[0] for f in (torch.tensor(frame), frame))
+    np.testing.assert_array_equal(got, want)
+    assert not caplog.text

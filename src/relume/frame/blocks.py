@@ -73,7 +73,8 @@ def block_outputs(
     for message in idle_controls(controls, Guides(None, None, None), model.name, model.controls):
         _log.warning("%s", message)
     exact = precision in EXACT_PRECISIONS
-    engine = create_engine(model, backend="native" if exact else "torch", precision=precision)
+    backend = "native" if exact else "torch"
+    engine = create_engine(model, backend=backend, device="cpu", precision=precision)
     colour = (ExactPixels if exact else Pixels)(engine).to_colour(frame)
     steering = steer(controls, model.controls, masked=False)
     inputs = FrameInputs(colour, counter=controls.seed, **steering._asdict())
