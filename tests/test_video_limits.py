@@ -3,6 +3,7 @@ import os
 import socket
 import sys
 import threading
+from pathlib import Path
 
 import av
 import numpy as np
@@ -241,3 +242,21 @@ def test_nothing_is_written_after_a_failure():
         for number in (3, 2, 0, 1, 1):
             put(number)
     assert written == [2, 3]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads each thread's scheduling policy")
+@pytest.mark.parametrize("codec", ["av1", "h264", "hevc", "vp9"])
+def test_no_encoder_takes_real_time_priority(tmp_path, codec):
+    seen = set()
+
+    def look(*_):
+        for task in Path("/proc/self/task").iterdir():
+            with contextlib.suppress(ProcessLookupError):
+                seen.add(os.sched_getscheduler(int(task.name)))
+
+    source = write_clip(tmp_path / "in.mkv", pan(3))
+    look()
+    before = set(seen)
+    relume.render_file(source, tmp_path / "out.mkv", codec=codec, progress=look)
+    look()
+    assert seen == before

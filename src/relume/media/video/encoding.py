@@ -11,7 +11,7 @@ from av.codec.context import Flags
 from relume.errors import RelumeError
 from relume.media.codecs import CODECS, DEFAULT_QUALITY, LOSSLESS, Codec, Container
 from relume.media.video import pixel_formats as formats
-from relume.media.video import side_data
+from relume.media.video import priority, side_data
 from relume.media.video.pixel_formats import Coding, Samples
 from relume.media.video.traits import Traits, matrix_for_size
 
@@ -50,7 +50,8 @@ class Encoding:
         context = cast(av.VideoCodecContext, av.CodecContext.create(self.encoder, "w"))
         self.configure(context)
         context.flags |= Flags.global_header
-        context.open()
+        with priority.kept():
+            context.open()
         return context
 
     def tried(self) -> "Encoding | None":

@@ -13,7 +13,7 @@ from typing import Any
 import av
 from av.stream import Disposition
 
-from relume.media.video import matroska, side_data, tags
+from relume.media.video import matroska, priority, side_data, tags
 from relume.media.video.encoding import Encoding
 from relume.media.video.reader import VideoReader
 from relume.media.video.source import file_url
@@ -62,7 +62,8 @@ class VideoWriter:
             self._file.metadata.update(file_tags)
             self._settle_timecode(source)
             self._file.set_chapters(source.span.chapters(source.file.chapters()))
-            self._file.start_encoding()
+            with priority.kept():
+                self._file.start_encoding()
             failure.pop_all()
         assert (self._video.codec_context.extradata or b"") == encoding.header
         self._check_clock(source.footage.first_time)
