@@ -120,11 +120,12 @@ class Table:
 
     def large(self) -> Rows:
         for model in self._models:
-            small, large = self._time(model), self._time(model, UHD)
+            job = model, FULL_HD, UHD, self._threads, self._repeats
+            ratio, seconds = in_fresh_process(whole_frames.pixel_ratio, *job)
             yield (
-                f"{large.model}: time per pixel at {UHD}, over {FULL_HD}",
-                f"{large.seconds / UHD.area / (small.seconds / FULL_HD.area):.2f}",
-                f"{large.seconds:.2f} s and {small.seconds:.2f} s",
+                f"{model}: time per pixel at {UHD}, over {FULL_HD}",
+                f"{ratio:.2f}",
+                f"{seconds:.2f} s",
             )
 
     def memory(self) -> Rows:

@@ -1,4 +1,4 @@
-"""What a frame, a video and a command take beyond the network."""
+"""Comparisons made in one process: sizes, precisions, and the work beyond the network."""
 
 import functools
 import itertools
@@ -27,6 +27,19 @@ def _in_turns(works: dict, rounds: int) -> dict[str, Array]:
     """Each one's seconds in each round. A machine's speed drifts, so compare within a round."""
     times = [[best_seconds(f, 1, warm=True) for f in works.values()] for _ in range(rounds + 1)]
     return dict(zip(works, np.transpose(times[1:]), strict=True))
+
+
+def pixel_ratio(
+    source: str, small: Size, large: Size, threads: int, repeats: int
+) -> tuple[float, float]:
+    """The network's time per pixel at `large` over that at `small`, and its time at `large`."""
+    model = model_for(source)
+    works = {
+        size: _network(relume.create_engine(model, backend="native", threads=threads), size)
+        for size in (small, large)
+    }
+    seconds = _in_turns(works, repeats)
+    return np.median(seconds[large] / seconds[small]) * small.area / large.area, min(seconds[large])
 
 
 def render_ratios(model: str, size: Size, threads: int, repeats: int) -> dict[str, float]:
