@@ -118,6 +118,7 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
 @posix
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_a_stopped_job_leaves_nothing(tmp_path, stop):
+    """It is stopped in its first segment, so there is no work to keep."""
     source = write_clip(tmp_path / "in.mp4", pan(1, 640, 360) * 300)
     job = subprocess.Popen(
         [sys.executable, "-m", "relume", "render", source],
@@ -126,9 +127,7 @@ def test_a_stopped_job_leaves_nothing(tmp_path, stop):
             signal.SIGINT, signal.SIG_DFL
         ),  # background shells ignore it
     )
-    while job.poll() is None and not any(
-        path.stat().st_size for path in tmp_path.glob(".*.partial")
-    ):
+    while job.poll() is None and not list(tmp_path.glob(".*.relume-job/0*.partial")):
         time.sleep(0.01)
     job.send_signal(stop)
     assert b"interrupted" in job.communicate()[1]

@@ -1,5 +1,6 @@
 """On a real Ray cluster. test_orders.py has what needs none."""
 
+import contextlib
 import json
 import os
 import socket
@@ -11,7 +12,7 @@ import pytest
 import ray
 from clips import LOSSLESS, packets_of, pictures_of, times_of, write_clip
 from furniture import write_library
-from local_cluster import two_nodes
+from local_cluster import TOO_SLOW, TRIES, two_nodes
 from long_jobs import contents, interrupted, render, shots, write_input
 from support import relume_command
 
@@ -91,24 +92,31 @@ def test_pairs_spread_too(tmp_path, cluster):
     assert not list((tmp_path / "set").rglob(".*"))
 
 
-def test_local_starts_ray_by_itself_on_loopback_and_goes_on_from_one_machine(tmp_path):
-    source, name = write_input("sequence", tmp_path, shots(12))
-    interrupted(source, tmp_path / "out" / name, 10, model="default")
-    command = [sys.executable, "-m", "relume", "render", source, "-o", tmp_path / "out" / name]
-    with (tmp_path / "result.json").open("w") as file:
-        command += ["--cluster", "local", "--resume", "--json"]
-        run = psutil.Popen(command, stdout=file, env=os.environ | {"HOME": str(tmp_path)})
+def watched(command, home):
+    """Its stdout and stderr, its processes with their commands, and their sockets' addresses."""
+    with (home / "stdout").open("w") as out, (home / "stderr").open("w") as err:
+        run = psutil.Popen(command, stdout=out, stderr=err, env=os.environ | {"HOME": str(home)})
     family, addresses = set(), set()
     while run.poll() is None:
-        try:
+        with contextlib.suppress(psutil.Error):
             for process in (run, *run.children(recursive=True)):
                 family.add((process, " ".join(process.cmdline())))
                 ends = (end for c in process.net_connections() for end in (c.laddr, c.raddr))
                 addresses |= {end.ip.removeprefix("::ffff:") for end in ends if end}
             run.wait(0.5)
-        except psutil.Error:
-            continue
-    assert json.loads((tmp_path / "result.json").read_text())["frames"] == 12
+    return (home / "stdout").read_text(), (home / "stderr").read_text(), family, addresses
+
+
+def test_local_starts_ray_by_itself_on_loopback_and_goes_on_from_one_machine(tmp_path):
+    source, name = write_input("sequence", tmp_path, shots(12))
+    interrupted(source, tmp_path / "out" / name, 10, model="default")
+    command = [sys.executable, "-m", "relume", "render", source, "-o", tmp_path / "out" / name]
+    command += ["--cluster", "local", "--resume", "--json"]
+    for _ in range(TRIES):
+        result, messages, family, addresses = watched(command, tmp_path)
+        if TOO_SLOW not in messages:
+            break
+    assert result and json.loads(result)["frames"] == 12, messages
     assert addresses and addresses <= {"127.0.0.1", "::1"}
     assert not [line for _, line in family if "dashboard.py" in line]
     assert not psutil.wait_procs([process for process, _ in family], 60)[1]
