@@ -1,4 +1,4 @@
-"""What users rely on in the shipped model, on a held-out pair of our own."""
+"""What users rely on in the shipped models, on held-out pairs of our own."""
 
 from pathlib import Path
 
@@ -9,20 +9,23 @@ from support import FIXTURES
 
 import relume
 from relume.training.evaluation.baseline import best_filter
-from relume.training.evaluation.measures import psnr
+from relume.training.evaluation.measures import grid, psnr
 
-# The middle of the first view of each of the 13 held-out scenes, side by side.
-FRAMES, TARGETS = (
-    np.array(np.hsplit(np.asarray(Image.open(FIXTURES / f"held-out-{side}.png")), 13))
-    / np.float32(255)
-    for side in ("input", "target")
-)
-SIDE = FRAMES.shape[1]
+SIDE = 160
 
 
-def render(**controls):
-    renderer, controls = relume.Renderer(), relume.Controls(**controls)
-    return [renderer.render(frame, controls=controls, reset=True) for frame in FRAMES]
+def held_out(name):
+    """The middle of the first view of each held-out scene, which are stored side by side."""
+    strips = (np.asarray(Image.open(FIXTURES / f"{name}-{s}.png")) for s in ("input", "target"))
+    return [np.array(np.hsplit(s, s.shape[1] // SIDE)) / np.float32(255) for s in strips]
+
+
+FRAMES, TARGETS = held_out("held-out-2")
+
+
+def render(model="default", frames=FRAMES, **controls):
+    renderer, controls = relume.Renderer(model), relume.Controls(**controls)
+    return [renderer.render(frame, controls=controls, reset=True) for frame in frames]
 
 
 def score(pictures, others):
@@ -37,9 +40,18 @@ def test_every_shipped_model_is_small_and_has_a_card():
         assert "CC BY" in path.with_suffix(".md").read_text(encoding="utf-8")
 
 
-def test_it_beats_the_best_filter(isa):
-    filtered = map(best_filter(list(zip(FRAMES, TARGETS, strict=True))), FRAMES)
-    assert score(render(), TARGETS) > score(filtered, TARGETS) + 1.5
+@pytest.mark.parametrize(
+    ("model", "pairs", "margin"), [("default-1", "held-out", 1.5), ("default-2", "held-out-2", 0.5)]
+)
+def test_each_beats_the_best_filter_on_its_own_kind_of_pairs(isa, model, pairs, margin):
+    frames, targets = held_out(pairs)
+    filtered = map(best_filter(list(zip(frames, targets, strict=True))), frames)
+    assert score(render(model, frames), targets) > score(filtered, targets) + margin
+
+
+def test_its_edit_shows_far_less_grid_than_the_first_models():
+    first, newest = (np.mean(list(map(grid, FRAMES, render(m)))) for m in ("default-1", "default"))
+    assert newest - 1 < (first - 1) / 3
 
 
 def test_it_draws_the_same_in_a_large_frame():

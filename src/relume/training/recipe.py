@@ -98,8 +98,10 @@ _DEFAULT = Recipe(
     large_batch=0,
     average=0.99,
     frames=3,
-    guides=0.02,
+    steady=2.0,
+    guides=0.04,
     grid=0.01,
+    energy=1.5,
 )
 _TUNE = replace(_DEFAULT, layout=None, start="default", steps=1000, learning_rate=5e-4)
 RECIPES = {
