@@ -1,26 +1,15 @@
 """`relume bench`"""
 
 import json
-import re
 from dataclasses import asdict
 from typing import Annotated
 
 from cyclopts import Parameter
 
 from relume.cli import console, options
+from relume.cli.text import parse_size
 from relume.engines.cores import usable_cores
-from relume.errors import RelumeError, is_installed
-from relume.limits import check_size
-from relume.network.geometry import Size
-
-
-def _parse_size(text: str) -> Size:
-    found = re.fullmatch(r"([1-9]\d{0,8})[xX]([1-9]\d{0,8})", text)
-    if not found:
-        raise RelumeError(f"The size is {text!r}. Write it as WIDTHxHEIGHT, such as 1920x1080.")
-    size = Size(int(found[1]), int(found[2]))
-    check_size("The size", *size)
-    return size
+from relume.errors import is_installed
 
 
 def bench(
@@ -47,7 +36,7 @@ def bench(
     from relume.bench.timing import in_fresh_process, product_rate, time_engine
 
     threads = threads or usable_cores()
-    large, small = _parse_size(size), _parse_size(reference_size)
+    large, small = parse_size(size), parse_size(reference_size)
     runs = [("native", large)]
     if not profile and is_installed("torch"):
         runs += [("native", small), ("torch", small)]
