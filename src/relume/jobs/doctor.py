@@ -22,7 +22,7 @@ from relume.weights.load import load_model
 from relume.weights.model import Model
 
 FRAME = Size(64, 48)
-_LEAST_AGREEMENT = 40  # dB. Sound engines differ by a level here and there, which is over 50
+_LEAST_AGREEMENT = 48  # dB: one level. Sound engines are over 55, and the whole edit is near 43
 _BUILDS = {"cuda": "CUDA", "hip": "ROCm", "xpu": "Intel XPU", "mps": "macOS"}
 
 
