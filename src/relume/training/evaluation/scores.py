@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from relume.arrays import Array
-from relume.errors import RelumeError, is_installed
+from relume.errors import RelumeError, install_command, is_installed
 from relume.frame.renderer import Renderer
 from relume.training.dataset import read_pair, unmatched
 from relume.training.evaluation import behaviour, measures
@@ -59,7 +59,8 @@ def _score(
 
 def _available(module: str, measure: str) -> bool:
     if not (found := is_installed(module)):
-        logging.getLogger("relume").warning('%s is left out: pip install ".[train]".', measure)
+        cure = install_command("train")
+        logging.getLogger("relume").warning("%s is left out: %s.", measure, cure)
     return found
 
 
