@@ -1,0 +1,1 @@
+"""Making clips for the upscaler, training it and scoring it."""

@@ -1,0 +1,177 @@
+"""Clip sets on disk, for the upscaler. docs/upscaler-evaluation.md describes the format."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from relume.arrays import Array
+from relume.errors import RelumeError
+from relume.files import atomic_write
+from relume.training.pairs import files_in
+
+FORMAT, VERSION, MANIFEST = "relume-clips", 1, "clips.json"
+GAME, VIDEO, STILL = KINDS = "game", "video", "still"
+SMALLEST = 32  # side of a frame
+_SUFFIX = ".safetensors"
+_LAYERS = ("colour", "target", "jitter", "motion", "depth", "trails", "ghost")
+_NEEDED = {GAME: ("motion", "depth"), VIDEO: ("motion",), STILL: ()}
+_FAULTS_SHOWN = 20
+
+
+def floats(pictures: Array) -> Array:
+    """Stored colour as float32: 0..1, or linear light for HDR."""
+    return pictures / np.float32(255) if pictures.dtype == np.uint8 else pictures.astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Clip:
+    """T frames of h x w and their targets of H x W, which show the same field of view."""
+
+    kind: str
+    colour: Array  # [T, h, w, 3] uint8, or float16 linear light
+    target: Array  # [T, H, W, 3] of the same type
+    jitter: Array  # [T, 2] x, y: pixel p shows the point p + 0.5 - jitter
+    motion: Array | None = None  # [T, h, w, 2] to the previous frame, without jitter
+    depth: Array | None = None  # [T, h, w], larger is farther
+    trails: Array | None = None  # [T, H, W] bool: where a moving object has just been
+    ghost: Array | None = None  # [T, H, W, 3]: the object's colour when it was there
+
+    @property
+    def hdr(self) -> bool:
+        return bool(self.colour.dtype != np.uint8)
+
+    @property
+    def factor(self) -> float:
+        return float(self.target.shape[2] / self.colour.shape[2])
+
+    @property
+    def layers(self) -> dict[str, Array]:
+        return {name: layer for name in _LAYERS if (layer := getattr(self, name)) is not None}
+
+
+def _fault(kind: str, layers: dict[str, Array]) -> str | None:
+    if kind not in KINDS:
+        return f"is of the kind {kind!r}, not one of {', '.join(KINDS)}"
+    needed = ["colour", "target", "jitter", *_NEEDED[kind]]
+    if layers.keys() & {"trails", "ghost"}:
+        needed += ["trails", "ghost"]
+    if missing := [name for name in needed if name not in layers]:
+        return f"lacks {' and '.join(missing)}"
+    colour, target = layers["colour"], layers["target"]
+    if colour.ndim != 4 or target.ndim != 4 or not len(colour):
+        return "does not hold colour and target of shape [frames, height, width, 3]"
+    small, large = colour.shape[:3], (len(colour), *target.shape[1:3])
+    pictures = "uint8" if colour.dtype == np.uint8 else "float16"
+    expected = {
+        "colour": ((*small, 3), pictures),
+        "target": ((*large, 3), pictures),
+        "jitter": ((len(colour), 2), "float32"),
+        "motion": ((*small, 2), "float16"),
+        "depth": (small, "float16"),
+        "trails": (large, "bool"),
+        "ghost": ((*large, 3), pictures),
+    }
+    for name, layer in layers.items():
+        shape, dtype = expected[name]
+        if layer.shape != shape or layer.dtype != dtype:
+            return f"has {name} of {layer.dtype} {list(layer.shape)}, not {dtype} {list(shape)}"
+        if layer.dtype.kind == "f" and not np.isfinite(layer).all():
+            return f"has NaN or infinity in its {name}"
+    (h, w), (height, width) = small[1:], large[1:]
+    if min(h, w) < SMALLEST:
+        return f"has frames of {w}x{h}, with a side under {SMALLEST} pixels"
+    if height * w != width * h or not w <= width <= 3 * w or height % 2 or width % 2:
+        return f"has targets of {width}x{height}, not even sides of 1 to 3 times its {w}x{h}"
+    if np.abs(layers["jitter"]).max() > 0.5:
+        return "has jitter beyond half a pixel"
+    return None
+
+
+@dataclass(frozen=True)
+class ClipSet:
+    """Clips by split and name, one file each."""
+
+    folder: Path
+    settings: dict[str, Any]  # what decides the pictures
+    sources: list[dict[str, Any]]  # each with a name, a licence and creators
+
+    @classmethod
+    def open(cls, folder: Path) -> "ClipSet":
+        try:
+            manifest = json.loads((folder / MANIFEST).read_bytes())
+            kind, version = manifest["format"], manifest["version"]
+            if (kind, version) == (FORMAT, VERSION):
+                found = cls(folder, dict(manifest["settings"]), list(manifest["sources"]))
+                _ = found.credits  # a damaged source is named now, not when training ends
+                return found
+        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+            raise RelumeError(
+                f"{folder} has no readable {MANIFEST} ({error}). "
+                "Make a clip set with `relume pairs --kind upscaler`."
+            ) from error
+        raise RelumeError(
+            f"{folder} holds {kind!r} version {version!r}, but this Relume reads {FORMAT!r} "
+            f"up to version {VERSION}. Upgrade Relume."
+        )
+
+    def save(self) -> None:
+        manifest = {"format": FORMAT, "version": VERSION}
+        manifest |= {"settings": self.settings, "sources": self.sources}
+        with atomic_write(self.folder / MANIFEST) as partial:
+            partial.write_text(json.dumps(manifest, indent=1) + "\n")
+
+    @property
+    def credits(self) -> list[str]:
+        return [
+            f"{s['name']} ({s['licence']}), by {', '.join(s['creators'])}" for s in self.sources
+        ]
+
+    def path(self, split: str, name: str) -> Path:
+        return self.folder / split / f"{name}{_SUFFIX}"
+
+    def names(self, split: str) -> list[str]:
+        return [path.stem for path in files_in(self.folder / split) if path.suffix == _SUFFIX]
+
+    def read(self, split: str, name: str) -> Clip:
+        path = self.path(split, name)
+        try:
+            with safetensors.safe_open(path, "np") as file:
+                kind, stored = (file.metadata() or {}).get("kind", ""), file.keys()
+                layers = {key: file.get_tensor(key) for key in _LAYERS if key in stored}
+        except (OSError, TypeError, AttributeError, safetensors.SafetensorError) as error:
+            raise RelumeError(f"{path} is not a readable clip ({error}).") from error
+        if fault := _fault(kind, layers):
+            raise RelumeError(f"{path} {fault}.")
+        return Clip(kind, **layers)
+
+    def each(self, split: str) -> Iterator[tuple[str, Clip]]:
+        """The sound clips by name. After the last, one error names all the others."""
+        faults = []
+        for name in self.names(split):
+            try:
+                yield name, self.read(split, name)
+            except RelumeError as error:
+                faults.append(str(error))
+        if faults:
+            more = [f"And {len(faults) - _FAULTS_SHOWN} more."] * (len(faults) > _FAULTS_SHOWN)
+            cure = "Remove those files. `relume pairs` renders them again if you repeat it."
+            raise RelumeError("\n".join([*faults[:_FAULTS_SHOWN], *more, cure]))
+
+    def load(self, split: str) -> dict[str, Clip]:
+        if not (clips := dict(self.each(split))):
+            raise RelumeError(
+                f"{self.folder / split} holds no clips. "
+                "Run `relume pairs --kind upscaler` with two scenes or more."
+            )
+        return clips
+
+    def write(self, split: str, name: str, clip: Clip) -> None:
+        layers = {key: np.ascontiguousarray(layer) for key, layer in clip.layers.items()}
+        with atomic_write(self.path(split, name)) as partial:
+            partial.write_bytes(safetensors.numpy.save(layers, {"kind": clip.kind}))
