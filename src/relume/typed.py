@@ -6,18 +6,16 @@ from pathlib import Path
 
 from relume.errors import RelumeError
 
-_MOST_BYTES = 1 << 14
 
-
-def read_text(path: Path) -> str:
+def read_text(path: Path, most_bytes: int = 1 << 14, kind: str = "a few lines of TOML") -> str:
     """As any editor saves it. A foreign code page spoils only what is not ASCII."""
     try:
         with path.open("rb") as file:
-            data = file.read(_MOST_BYTES + 1)
+            data = file.read(most_bytes + 1)
     except OSError as error:
         raise RelumeError(f"{error.strerror}. Check the file's permissions.") from error
-    if len(data) > _MOST_BYTES:
-        raise RelumeError(f"It is over {_MOST_BYTES:,} bytes. It should be a few lines of TOML.")
+    if len(data) > most_bytes:
+        raise RelumeError(f"It is over {most_bytes:,} bytes. It should be {kind}.")
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
 

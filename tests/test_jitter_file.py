@@ -1,0 +1,72 @@
+import contextlib
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import FIXTURES
+
+from relume import RelumeError
+from relume.media import jitter
+
+WANT = {1: (0.25, -0.125), 2: (-0.5, 0.0)}
+OFFSETS = st.floats(allow_nan=False, allow_infinity=False)
+TABLES = st.dictionaries(st.integers(-(10**9), 10**9), st.tuples(OFFSETS, OFFSETS), min_size=1)
+
+
+def test_version_1_opens():
+    assert jitter.read(FIXTURES / "jitter-v1.csv") == WANT
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "frame,x,y\n1,0.25,-0.125\n2,-0.5,0",
+        "Frame;X;Y\r\n1;0,25;-0,125\r\n;;\r\n2;-0,5;0\r\n",
+        '"# relume-jitter 1",,\n"frame","x","y"\n"1","0,25","-0,125"\n2.0,-.5,0,\n',
+        "Shot 12, take 3\n\ny\tframe\tx\tnote\n0\t0002\t\u22120.5\tlast\n-1.25E-1\t1\t+0.25\n",
+        "frame  x     y\n  1    0.25 -0.125  # first\n  2   -0.5   0\n",
+        ",frame,x,y\n,1,0.25,-0.125\n,frame,x,y\n,2,-0.5,0\n,2,-0.5,0\n",
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_it_is_read_as_people_and_spreadsheets_write_it(tmp_path, text, encoding):
+    (tmp_path / "j.csv").write_bytes(text.encode(encoding))
+    assert jitter.read(tmp_path / "j.csv") == WANT
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "No line names the columns"),
+        ("0.25,0.1\n", "No line above line 1 names the columns"),
+        ("frame,x,y\n", "no frames"),
+        ("# relume-jitter 2\nframe,x,y\n1,0,0", "version is '2'.*Upgrade"),
+        ("frame,x,y\n1,0,25,0,1", "Line 2 has more values.*0.25"),
+        ("frame,x,y\n\n1,nan,0", "Line 3 has 'nan' for x"),
+        ("frame,x,y\n1,0,1e999", "Line 2 has '1e999' for y"),
+        ("frame,x,y\n1,0.1", "Line 2 has '' for y"),
+        ("frame,x,y\n1.5,0,0", "Line 2 has the frame '1.5'"),
+        ("frame,x,y\n1,0,0\n1,0.1,0", "Line 3 gives frame 1 a second jitter"),
+    ],
+)
+def test_a_fault_is_named_with_its_file_and_line(tmp_path, text, message):
+    (tmp_path / "j.csv").write_text(text)
+    with pytest.raises(RelumeError, match=rf"j\.csv.*{message}"):
+        jitter.read(tmp_path / "j.csv")
+
+
+@settings(max_examples=40)
+@given(TABLES, st.sampled_from([",", ";", "\t", " "]), st.sampled_from(["\n", "\r\n", "\r"]))
+def test_what_is_written_is_read_back(table, separator, ending):
+    text = jitter.to_text(table).replace(",", separator).replace("\n", ending)
+    assert jitter.from_text(text) == table
+    if separator != ",":
+        assert jitter.from_text(text.replace(".", ",")) == table
+
+
+@given(st.integers(0, 60), st.integers(0, 5), st.text('0123456789,;.-e"#\n\r\t\0 xy٣', max_size=6))
+def test_an_edit_gives_numbers_or_an_error(place, cut, inserted):
+    text = jitter.to_text(WANT)
+    with contextlib.suppress(RelumeError):
+        table = jitter.from_text(text[:place] + inserted + text[place + cut :])
+        assert jitter.from_text(jitter.to_text(table)) == table
