@@ -2,7 +2,7 @@
 
 import functools
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from cyclopts import Parameter, validators
 
@@ -11,13 +11,18 @@ from relume.engines.cores import usable_cores
 from relume.errors import require
 from relume.jobs.cluster import on_every_core
 
+_SIDES = validators.Number(gte=32, lte=2048)
+_DEFAULTS = {"renderer": (260, 8, 320), "upscaler": (60, 4, 64)}  # scenes, views, size
+_Count = Annotated[options.Count | None, Parameter(show_default=False)]
+
 
 def pairs(
     *,
     output: options.Output,
-    scenes: options.Count = 260,
-    views: options.Count = 8,
-    size: Annotated[int, Parameter(validator=validators.Number(gte=32, lte=2048))] = 320,
+    kind: Literal["renderer", "upscaler"] = "renderer",
+    scenes: _Count = None,
+    views: _Count = None,
+    size: Annotated[int | None, Parameter(validator=_SIDES, show_default=False)] = None,
     seed: options.Seed = 0,
     assets: Path = Path("/usr/share/sweethome3d/furniture"),
     photos: Path = Path("/usr/share/backgrounds"),
@@ -27,22 +32,28 @@ def pairs(
     """Render training pairs. Run it again to continue, or to add scenes.
 
     Args:
-        output: The pair set's folder.
-        scenes: How many scenes. The first and every twentieth are held out.
-        views: Pairs per scene. In every second scene the last three are a camera move.
-        size: The side of each picture, in pixels.
+        output: The set's folder.
+        kind: Pairs for the renderer, or clips for the upscaler.
+        scenes: How many scenes: 260, of which the first and every twentieth are held out. For the
+            upscaler 60, and every twelfth.
+        views: Pairs per scene: 8. In every second scene the last three are a camera move. For the
+            upscaler 4, each of which gives about 14 clips and stills.
+        size: The side of each picture, in pixels: 320. For the upscaler 64, before enlarging.
         seed: Decides every scene.
         assets: A folder with Sweet Home 3D's furniture libraries (.sh3f).
         photos: A folder with the pictures of Debian's lomiri-wallpapers-16.04.
     """
     require("train", "mitsuba", "pyoidn", "scipy", "threadpoolctl", "trimesh")
     from relume.training.generate import Spread, generate, in_processes
+    from relume.training.upscaling.scenes.generate import generate as generate_clips
 
+    usual = _DEFAULTS[kind]
+    scenes, views, size = scenes or usual[0], views or usual[1], size or usual[2]
     spread: Spread = functools.partial(in_processes, threads or usable_cores())
     if cluster is not None:
         spread = functools.partial(on_every_core, cluster, writes=output, most=threads)
     with console.progress("Scenes") as progress:
-        generate(
+        (generate if kind == "renderer" else generate_clips)(
             output,
             assets=assets,
             photos=photos,
@@ -53,4 +64,5 @@ def pairs(
             spread=spread,
             progress=progress,
         )
-    console.say(f"Wrote {scenes * views} rendered pairs to {output}.")
+    made = f"{scenes * views} rendered pairs" if kind == "renderer" else f"{scenes} scenes of clips"
+    console.say(f"Wrote {made} to {output}.")

@@ -32,6 +32,11 @@ class Camera:
         )
         return unit(forward * np.float32(self.focal) + y[:, None, None] * down + x[:, None] * right)
 
+    def through(self, points: Array) -> Array:
+        """Unit directions through `points` [..., 2], which are as `project` gives them."""
+        axes = self.axes
+        return unit(axes[2] * np.float32(self.focal) + points @ axes[:2])
+
     def project(self, points: Array) -> Array:
         """Pixels right of and below the picture's centre."""
         seen = (points - self.eye) @ self.axes.T

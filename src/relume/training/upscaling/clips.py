@@ -12,13 +12,13 @@ import safetensors.numpy
 
 from relume.arrays import Array
 from relume.errors import RelumeError
-from relume.files import atomic_write
+from relume.files import atomic_write, open_input
 from relume.training.pairs import files_in
 
 FORMAT, VERSION, MANIFEST = "relume-clips", 1, "clips.json"
 GAME, VIDEO, STILL = KINDS = "game", "video", "still"
 SMALLEST = 32  # side of a frame
-_SUFFIX = ".safetensors"
+_SUFFIX, _LIST = ".safetensors", ".list"
 _LAYERS = ("colour", "target", "jitter", "motion", "depth", "trails", "ghost")
 _NEEDED = {GAME: ("motion", "depth"), VIDEO: ("motion",), STILL: ()}
 _FAULTS_SHOWN = 20
@@ -93,6 +93,11 @@ def _fault(kind: str, layers: dict[str, Array]) -> str | None:
     return None
 
 
+def _listed(path: Path) -> list[str]:
+    with open_input(path) as file:
+        return [Path(name).name for name in file.read().decode(errors="replace").split()]
+
+
 @dataclass(frozen=True)
 class ClipSet:
     """Clips by split and name, one file each."""
@@ -136,10 +141,23 @@ class ClipSet:
         return self.folder / split / f"{name}{_SUFFIX}"
 
     def names(self, split: str) -> list[str]:
-        return [path.stem for path in files_in(self.folder / split) if path.suffix == _SUFFIX]
+        """Those that are there, and those that a scene's list says should be."""
+        files = files_in(self.folder / split)
+        listed = (name for path in files if path.suffix == _LIST for name in _listed(path))
+        return sorted({*listed, *(path.stem for path in files if path.suffix == _SUFFIX)})
+
+    def list_scene(self, split: str, scene: str, names: list[str]) -> None:
+        """Once all its clips are written."""
+        with atomic_write(self.folder / split / f"{scene}{_LIST}") as partial:
+            partial.write_text("\n".join(names) + "\n")
+
+    def is_whole(self, split: str, scene: str) -> bool:
+        path = self.folder / split / f"{scene}{_LIST}"
+        return path.exists() and all(self.path(split, name).exists() for name in _listed(path))
 
     def read(self, split: str, name: str) -> Clip:
-        path = self.path(split, name)
+        if not (path := self.path(split, name)).is_file():
+            raise RelumeError(f"{path} is missing.")
         try:
             with safetensors.safe_open(path, "np") as file:
                 kind, stored = (file.metadata() or {}).get("kind", ""), file.keys()
@@ -160,7 +178,7 @@ class ClipSet:
                 faults.append(str(error))
         if faults:
             more = [f"And {len(faults) - _FAULTS_SHOWN} more."] * (len(faults) > _FAULTS_SHOWN)
-            cure = "Remove those files. `relume pairs` renders them again if you repeat it."
+            cure = "Remove what is damaged, and repeat the set's `relume pairs` command."
             raise RelumeError("\n".join([*faults[:_FAULTS_SHOWN], *more, cure]))
 
     def load(self, split: str) -> dict[str, Clip]:
