@@ -20,7 +20,12 @@ ALL_CONTROLS = BASIC_CONTROLS | {"style", "skin", "auto_mask"}  # that a network
 
 
 def check_shapes(layout: Layout, found: Mapping[str, tuple[int, ...]]) -> None:
-    shapes = parameter_shapes(layout)
+    match_shapes(parameter_shapes(layout), found)
+
+
+def match_shapes(
+    shapes: Mapping[str, tuple[int, ...]], found: Mapping[str, tuple[int, ...]]
+) -> None:
     if odd := sorted(shapes.keys() ^ found.keys()):
         fault = "missing" if odd[0] in shapes else "unknown"
         raise RelumeError(f"Tensor {odd[0][:80]!r} is {fault}.")

@@ -17,6 +17,7 @@ from relume.network.layout import Layout
 from relume.weights.model import ALL_CONTROLS, BASIC_CONTROLS, Model, check_shapes
 
 FORMAT, VERSION = "relume-model", 1
+UPSCALER_FORMAT = "relume-upscaler"
 TensorFile = Any  # what `safetensors.safe_open` gives, which has no annotations
 
 
@@ -69,14 +70,26 @@ def opened(path: Path) -> Iterator[TensorFile]:
         raise RelumeError(f"It is damaged or cut short ({str(error)[:200]}).") from error
 
 
-def read(file: TensorFile) -> Model:
-    metadata = file.metadata()
+@contextlib.contextmanager
+def decoding(metadata: dict[str, str], version: int) -> Iterator[None]:
+    """Check a model file's version, and put what goes wrong in reading it into words."""
     try:
-        if metadata["version"] != str(VERSION):
+        if metadata["version"] != str(version):
             raise RelumeError(
                 f"It has format version {metadata['version']!r}, and this Relume reads "
-                f"version {VERSION}. Upgrade Relume."
+                f"version {version}. Upgrade Relume."
             )
+        yield
+    except KeyError as error:
+        raise RelumeError(f"Its metadata lacks {error}.") from error
+    # NumPy has no BF16 or FP8, which safetensors reports as a TypeError or an AttributeError.
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise RelumeError(f"It is damaged ({error}).") from error
+
+
+def read(file: TensorFile) -> Model:
+    metadata = file.metadata()
+    with decoding(metadata, VERSION):
         unread = json.loads(metadata.get("unread", "{}"))
         name, keys = metadata["name"], file.keys()
         layout = Layout.from_dict(json.loads(metadata["layout"]))
@@ -92,8 +105,3 @@ def read(file: TensorFile) -> Model:
             controls=_controls(metadata),
             unread={record: bytes.fromhex(digits) for record, digits in unread.items()},
         )
-    except KeyError as error:
-        raise RelumeError(f"Its metadata lacks {error}.") from error
-    # NumPy has no BF16 or FP8, which safetensors reports as a TypeError or an AttributeError.
-    except (ValueError, TypeError, AttributeError, RecursionError) as error:
-        raise RelumeError(f"It is damaged ({error}).") from error
