@@ -1,5 +1,6 @@
 """What every engine of the upscaler does."""
 
+from collections.abc import Mapping
 from typing import Protocol
 
 from relume.arrays import Array
@@ -7,6 +8,11 @@ from relume.arrays import Array
 
 class Engine(Protocol):
     """Holds the state of one stream."""
+
+    backend: str
+    device: str
+    precision: str
+    threads: int
 
     def step(
         self,
@@ -30,4 +36,17 @@ class Engine(Protocol):
         The first frame is a reset too, and so is a change of either size or of `hdr`. The frame of
         a reset is even.
         """
+        ...
+
+    def export_state(self) -> dict[str, Array] | None:
+        """Copies of all that the next step reads, in float32. None before the first step.
+
+        `history` [Hc, Wc, 3], `reduced` [Hc / 2, Wc / 2, 3] rounded up, `features` [h, w, 4],
+        `motion` [h, w, 2], `jitter` [2], and [1] each: `exposure`, `hdr`, and `odd`, which is 1 if
+        the last frame was odd.
+        """
+        ...
+
+    def import_state(self, state: Mapping[str, Array] | None) -> None:
+        """Go on from where any engine's `export_state` left off."""
         ...

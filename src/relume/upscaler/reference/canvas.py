@@ -18,12 +18,16 @@ from relume.upscaler.reference.tone import compress
 
 
 def canvas_lines(frame: Frame, state: State) -> tuple[Tensor, Tensor]:
-    """Where the canvas' columns [B, Wc] and rows [B, Hc] lie in the render image."""
+    """Where the canvas' columns [B, Wc] and rows [B, Hc] lie in the render image.
+
+    The filter's footprint jumps at pixel centres, where lines fall exactly if there is no jitter.
+    So they are placed in double precision, on the CPU because some devices have none.
+    """
 
     def lines(axis: int, jitter: Tensor) -> Tensor:
         count = state.history.shape[axis]
-        at = torch.arange(count, dtype=jitter.dtype, device=jitter.device) + 0.5
-        return at * frame.colour.shape[axis] / count + jitter
+        at = torch.arange(count, dtype=torch.float64) + 0.5
+        return at * frame.colour.shape[axis] / count + jitter.cpu()
 
     return lines(3, frame.jitter[:, 0, 0]), lines(2, frame.jitter[:, 1, 0])
 
@@ -34,10 +38,10 @@ def gaussian(values: Tensor, shapes: Tensor, x: Tensor, y: Tensor) -> tuple[Tens
     taps = torch.cat([-a * a / 2, -b * b / 2, -a * b * rho, values], 1)
     total, weights = values.new_zeros(()), values.new_zeros(())
     for column in ((x - 0.5).floor() + i for i in (-1, 0, 1)):
-        columns, dx = take(taps, column, 3), (column + 0.5 - x)[:, None, None, :]
+        columns, dx = take(taps, column, 3), (column + 0.5 - x).to(values)[:, None, None, :]
         for row in ((y - 0.5).floor() + i for i in (-1, 0, 1)):
             xx, yy, xy, value = take(columns, row, 2).split([1, 1, 1, values.shape[1]], 1)
-            dy = (row + 0.5 - y)[:, None, :, None]
+            dy = (row + 0.5 - y).to(values)[:, None, :, None]
             weight = torch.exp(xx * dx**2 + yy * dy**2 + xy * (dx * dy))
             total, weights = total + weight * value, weights + weight
     return total / weights, weights
@@ -49,7 +53,7 @@ def warp_history(
     """The compressed history, under the two candidates with the most of `shares` [B, 3, Hc, Wc]."""
     x, y = canvas_lines(frame, state)
     height, width = state.history.shape[2:]
-    scale = pair(width / frame.colour.shape[3], height / frame.colour.shape[2], x)
+    scale = pair(width / frame.colour.shape[3], height / frame.colour.shape[2], shares)
 
     def under(picture: Tensor) -> Tensor:
         return take(take(picture, x.floor(), 3), y.floor(), 2)

@@ -34,7 +34,7 @@ def neighbours(picture: Tensor, offsets: Iterable[tuple[int, int]]) -> Tensor:
 
 def take(picture: Tensor, index: Tensor, axis: int) -> Tensor:
     """Each stream's own rows (axis 2) or columns (axis 3). `index` is [B, n] whole numbers."""
-    index = index.long().clamp(0, picture.shape[axis] - 1)
+    index = index.long().clamp(0, picture.shape[axis] - 1).to(picture.device)
     index = index[:, None, :, None] if axis == 2 else index[:, None, None, :]
     shape = list(picture.shape)
     shape[axis] = -1
@@ -51,7 +51,8 @@ def bilinear_lines(picture: Tensor, x: Tensor, y: Tensor) -> Tensor:
     """Where the columns x [B, columns] cross the rows y [B, rows]."""
     for at, axis in ((x - 0.5, 3), (y - 0.5, 2)):
         low = at.floor()
-        share = (at - low)[:, None, :, None] if axis == 2 else (at - low)[:, None, None, :]
+        share = (at - low).to(picture)
+        share = share[:, None, :, None] if axis == 2 else share[:, None, None, :]
         picture = take(picture, low, axis).lerp(take(picture, low + 1, axis), share)
     return picture
 
