@@ -70,3 +70,4 @@ endif()
 install(TARGETS _kernels LIBRARY DESTINATION relume/engines/native)
 
 add_subdirectory(native/exact)
+add_subdirectory(native/learning)

@@ -138,9 +138,12 @@ def _form(step: BlockModule, name: str) -> nn.Module | None:
 
 
 @torch.no_grad()
-def trainable_network(layout: Layout, start: Model | None, *, fp8: bool) -> Network:
+def trainable_network(
+    layout: Layout, start: Model | None, *, fp8: bool, module: type[BlockModule] = BlockModule
+) -> Network:
     """Its first output is that of `start`, or without one, the input."""
-    network, inherited = Network(layout), inherit(start, layout) if start else {}
+    network = Network(layout, module=module)
+    inherited = inherit(start, layout) if start else {}
     for step in network.steps:
         _randomise(step, idle=start is not None)
         for name in step.block.shapes():

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from relume.engines.torch.engine import cpu_has_bf16
+from relume.engines.torch.network import BlockModule
 from relume.errors import RelumeError
 from relume.network.plan import FP8_MATRICES
-from relume.training import parameters
+from relume.training import fused, parameters
 from relume.training.critic import disguise
 from relume.training.muon import Muon
 from relume.training.objective import Objective, Terms
@@ -45,15 +46,17 @@ class Run:
         self._precision = recipe.precision or (start.precision if start else "float")
         torch.manual_seed(recipe.seed)
         fp8 = self._precision == "fp8"
-        network = parameters.trainable_network(layout, start, fp8=fp8)
+        native = device.type == "cpu" and not fp8 and fused.covers(layout)
+        module = fused.FusedBlock if native else BlockModule
+        network = parameters.trainable_network(layout, start, fp8=fp8, module=module)
         self._student = student = Student(network, fp8=fp8).to(device)
         bf16 = cpu_has_bf16() if device.type == "cpu" else device.type in ("cuda", "xpu")
 
         def forward(lanes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
+            with torch.autocast(device.type, torch.bfloat16, enabled=bf16 and not native):
                 return student(lanes)
 
-        fast = torch.compile(forward, dynamic=False) if compiled else forward
+        fast = torch.compile(forward, dynamic=False) if compiled and not native else forward
         self._objective = Objective(recipe, fast, device)
         self.optimisers = _optimisers(student, bf16)
         self._means = {

@@ -70,6 +70,13 @@ class BlockModule(nn.Module):
             return fn.global_attention(qkv, self.head_scale, self.r8)
         return fn.window_attention(qkv, self.head_scale, self.prior, self.block.phase, self.r8)
 
+    def transform(self, x_wide: Tensor) -> Tensor:
+        """The FFN and then attention, each added to what it read."""
+        wide, x = self.block.wide_residual, self.r8(x_wide)
+        y_wide = self.ffn_skip * (x_wide if wide else x) + self.ffn(x)
+        y = self.r8(y_wide)
+        return self.attention_skip * (y_wide if wide else y) + self.attend(y) @ self.projection
+
     def leave(self, z_wide: Tensor, z: Tensor) -> Tensor:
         if self.block.exit == "none":
             return z
@@ -80,14 +87,8 @@ class BlockModule(nn.Module):
 
     def forward(self, previous: Tensor, skip: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The block's output [B, H, W, C], and what its exit step hands to the next block."""
-        wide = self.block.wide_residual
         x_wide = self.enter(previous, skip)
-        x = self.r8(x_wide)
-        if self.block.kind == "bridge":
-            return x, x
-        y_wide = self.ffn_skip * (x_wide if wide else x) + self.ffn(x)
-        y = self.r8(y_wide)
-        z_wide = self.attention_skip * (y_wide if wide else y) + self.attend(y) @ self.projection
+        z_wide = x_wide if self.block.kind == "bridge" else self.transform(x_wide)
         z = self.r8(z_wide)
         return z, self.leave(z_wide, z)
 
@@ -95,9 +96,14 @@ class BlockModule(nn.Module):
 class Network(nn.Module):
     """Lanes [B, Fh, Fw, 16] to head values [B, Fh, Fw, 4]."""
 
-    def __init__(self, layout: Layout, precision: Precision = "float") -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        precision: Precision = "float",
+        module: type[BlockModule] = BlockModule,
+    ) -> None:
         super().__init__()
-        self.steps = [BlockModule(block, precision) for block in blocks_of(layout)]
+        self.steps = [module(block, precision) for block in blocks_of(layout)]
         self.blocks = nn.ModuleList(self.steps)
 
     @classmethod

@@ -1,0 +1,27 @@
+# A module of its own, so that rendering never loads it.
+nanobind_add_module(_halves module.cpp)
+
+function(add_halves set)
+  set(options ${RELUME_OPTIMISE} -ffp-contract=fast -fno-math-errno -fno-trapping-math ${ARGN})
+  if(MSVC)
+    list(TRANSFORM options PREPEND "/clang:")
+  endif()
+  set(name ${set}_halves)
+  add_library(${name} OBJECT halves.cpp)
+  target_compile_definitions(${name} PRIVATE RELUME_ISA=${name})
+  target_compile_options(${name} PRIVATE ${options})
+  set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+  target_link_libraries(_halves PRIVATE ${name})
+endfunction()
+
+add_halves(portable)
+if(RELUME_X86)
+  add_halves(avx2 -mavx2 -mfma)
+  add_halves(avx512 ${avx512})
+  target_compile_definitions(_halves PRIVATE RELUME_X86)
+elseif(RELUME_ARM)
+  add_halves(neon -DRELUME_NEON)
+  target_compile_definitions(_halves PRIVATE RELUME_ARM)
+endif()
+
+install(TARGETS _halves LIBRARY DESTINATION relume/training/fused)
