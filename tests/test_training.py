@@ -21,6 +21,7 @@ from relume.frame.reference import Pixels
 from relume.network.geometry import Size
 from relume.network.layout import Level
 from relume.training import checkpoint, losses, parameters, recurrence
+from relume.training.lamps import Lamps
 from relume.training.muon import Muon
 from relume.training.recipe import RECIPES
 from relume.training.run import Run
@@ -76,13 +77,24 @@ def test_a_folder_of_pairs_becomes_a_model_that_renders(tmp_path, pairs, process
 
 def test_what_stops_training_is_named_before_it_starts(tmp_path, pairs):
     (tmp_path / "begun.checkpoint").touch()
+    (recipe := tmp_path / "fp8.toml").write_text('base = "tiny"\nprecision = "fp8"\n')
     for folder, name, cause in [
         (tmp_path, "m", "no readable pairs.json"),
         (pairs, "begun", "--resume"),
         (pairs, "m", "--eager"),
     ]:
         output = tmp_path / f"{name}.safetensors"
-        command = [sys.executable, "-m", "relume", "train", folder, "-o", output]
+        command = [
+            sys.executable,
+            "-m",
+            "relume",
+            "train",
+            folder,
+            "-o",
+            output,
+            "--recipe",
+            recipe,
+        ]
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("PATH", str(tmp_path))
             patch.delenv("CXX", raising=False)
@@ -162,11 +174,11 @@ def test_only_values_near_the_end_of_fp8_are_penalised():
     assert torch.autograd.grad(loud, student.network.steps[0].adapter)[0].abs().sum() > 0
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_stored_checkpoints_still_resume(version):
     path = FIXTURES / f"run-v{version}.checkpoint"
     model = relume.load_model(FIXTURES / "model-v1.safetensors")  # exported at the first
-    recipe = checkpoint.recipe_of(path, RECIPES["default"] if version == 1 else STORED_V2)
+    recipe = checkpoint.recipe_of(path, RECIPES["default"] if version < 3 else STORED_V3)
     run = Run(recipe, Team(), compiled=False)
     assert checkpoint.restore(path, run.state, run.optimisers) == 50
     assert all(state for optimiser in run.optimisers for state in optimiser.state.values())
@@ -177,7 +189,17 @@ def test_stored_checkpoints_still_resume(version):
         assert abs(restored["blocks.3.head"]).max() > 0.01
 
 
-STORED_V2 = replace(TINY, steps=50, average=0.9)
+STORED_V3 = replace(TINY, steps=50, average=0.9, probes=2, lamps=0.5)
+
+
+@pytest.mark.parametrize(("version", "stored"), [(2, "default"), (3, "default-2")])
+def test_a_run_keeps_the_model_that_default_meant_at_its_start(
+    tmp_path, monkeypatch, version, stored
+):
+    monkeypatch.setattr(checkpoint, "VERSION", version)
+    checkpoint.save(tmp_path / "state", replace(RECIPES["tune"], start=stored), 50, {}, [])
+    resumed = checkpoint.recipe_of(tmp_path / "state", replace(RECIPES["tune"], steps=70))
+    assert (resumed.start, resumed.steps) == ("default-2", 70)
 
 
 def test_training_makes_lanes_and_blends_as_the_renderer_does():
@@ -193,6 +215,20 @@ def test_training_makes_lanes_and_blends_as_the_renderer_does():
     np.testing.assert_allclose(lanes, make_lanes(inputs, Size(16, 16)), atol=1e-4)
     got = recurrence.picture(*map(torch.tensor, (head, colour, history, 0.75 * trust)))
     np.testing.assert_allclose(got, pixels.blend_history(inputs, head, 0.75), atol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_added_lamps_light_only_the_target_and_stay_under_the_hud(seed):
+    rng, frame = np.random.default_rng(seed), np.full((96, 96, 3), 0.2, np.float32)
+    hud, normal = np.zeros_like(frame), np.zeros_like(frame)
+    hud[:, :8], normal[8:, :, 1] = 1, 1
+    lamps = Lamps.choose(rng, normal)
+    before, after = lamps.apply(rng, frame, frame, hud)
+    assert lamps.cover.max() > 0.5
+    assert lamps.cover[:2].max() < 0.01  # the sky
+    assert (after - before).min() > -1e-6
+    assert (after - before).max() > 0.01
+    np.testing.assert_allclose(after[:, :8], frame[:, :8], atol=1e-6)
 
 
 def test_the_grid_term_sees_blocks_and_not_slopes():

@@ -1,9 +1,7 @@
 """`relume train`"""
 
 import ctypes
-import os
 import platform
-import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -51,7 +49,8 @@ def train(
         steps: Instead of the recipe's number of steps.
         seed: Decides the first weights and every batch.
         device: auto, cpu, or a PyTorch device such as cuda.
-        eager: Do without torch.compile, which needs a C++ compiler and minutes to start.
+        eager: Do without torch.compile, which needs a C++ compiler and minutes to start. Our own
+            layouts never use it on a CPU.
         resume: Continue an interrupted run.
         overwrite: Replace the model, and any interrupted run.
     """
@@ -77,8 +76,6 @@ def train(
     if resume and not state.exists():
         console.say(f"There is no {state} to resume, so training starts afresh.")
     sets = [PairSet.open(folder) for folder in (pairs, *more)]
-    if not eager and not any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++", "cl"))):
-        raise RelumeError("torch.compile needs a C++ compiler. Install one, or pass --eager.")
     require("torch", "torch")
     from relume.engines.torch.engine import using_threads
     from relume.training import loop, team

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -17,7 +18,8 @@ from relume.files import atomic_write
 from relume.network.layout import Layout
 from relume.training.recipe import Recipe
 
-FORMAT, VERSION = "relume-checkpoint", 2
+FORMAT, VERSION = "relume-checkpoint", 3
+_READABLE = [str(version) for version in range(1, VERSION + 1)]
 
 
 def save(
@@ -44,7 +46,7 @@ def _opened(path: Path) -> Iterator[Any]:
     try:
         with safetensors.safe_open(path, framework="pt") as file:
             metadata = file.metadata() or {}
-            if metadata["format"] != FORMAT or metadata["version"] not in ("1", str(VERSION)):
+            if metadata["format"] != FORMAT or metadata["version"] not in _READABLE:
                 raise RelumeError(f"{path} is a newer kind of checkpoint. Upgrade Relume.")
             yield file
     except (
@@ -59,13 +61,19 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def recipe_of(path: Path, wanted: Recipe) -> Recipe:
-    """The recipe to go on with: `wanted`, if only its steps differ from the run's."""
+    """The recipe to go on with: the run's, if only the steps of `wanted` differ from it."""
     with _opened(path) as file:
         settings, version = json.loads(file.metadata()["recipe"]), file.metadata()["version"]
         layout = settings["layout"] and Layout.from_dict(settings["layout"])
         stored = Recipe(**settings | {"layout": layout})
     if version == "1":  # the named recipes have changed since, so the run keeps its own
         wanted = replace(stored, seed=wanted.seed)
+    if version == "2":
+        stored = stored.pinned({"default": "default-2"})
+        logging.getLogger("relume").warning("%s is older, and keeps its own recipe.", path)
+        wanted = replace(stored, seed=wanted.seed, steps=wanted.steps)
+    # `default` still means the model that it meant when the run began.
+    wanted = wanted.pinned({n.rpartition("-")[0]: n for n in (stored.start, stored.teacher) if n})
     same = replace(wanted, steps=stored.steps)
     if changed := [f"{k} {v}" for k, v in asdict(stored).items() if v != asdict(same)[k]]:
         raise RelumeError(

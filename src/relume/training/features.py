@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from relume.errors import RelumeError, require
+from relume.errors import RelumeError, first_line, require
 
 _DINO_LAYERS = 6  # the early half sees materials and shading, at half the cost
 
@@ -23,7 +23,7 @@ def _pretrained(name: str) -> Any:
         )
     except (OSError, ValueError) as error:
         raise RelumeError(
-            f"Cannot load {name} ({str(error).splitlines()[0]}). Connect to the Hugging Face Hub "
+            f"Cannot load {name} ({first_line(error)}). Connect to the Hugging Face Hub "
             "once, or give the path of a folder that holds the model."
         ) from error
     return model.eval().requires_grad_(False)

@@ -12,6 +12,7 @@ from relume.training.recipe import Recipe
 from relume.training.run import Run
 from relume.training.samples import EPISODE, Sampler
 from relume.training.team import Team
+from relume.weights.load import shipped_models
 from relume.weights.model import Model
 
 
@@ -29,6 +30,7 @@ def train(
 ) -> Model:
     """Train, saving to `state` on the way. `progress` gets the steps done and their total."""
     recipe = checkpoint.recipe_of(state, recipe) if resume else recipe
+    recipe = recipe.pinned({name: path.stem for name, path in shipped_models().items()})
     sampler = Sampler(Dataset(sets, recipe.crop, photos=recipe.adversarial > 0), recipe, team)
     run = Run(recipe, team, compiled=compiled)
     first = checkpoint.restore(state, run.state, run.optimisers) if resume else 0

@@ -12,6 +12,8 @@ def _charbonnier(error: Tensor, knee: float) -> Tensor:
 
 
 def _shrink(picture: Tensor, factor: int) -> Tensor:
+    if factor == 1:
+        return picture
     return F.avg_pool2d(picture.permute(0, 3, 1, 2), factor).permute(0, 2, 3, 1)
 
 
@@ -21,7 +23,7 @@ def reconstruction(error: Tensor, hud: Tensor, fidelity: Tensor) -> Tensor:
     total = (1.5 * fidelity * _charbonnier(error, 0.04)).mean()
     total = total + _HUD_WEIGHT * ((hud > 0.5) * _charbonnier(error, 0.01)).mean()
     for factor, weight, knee in ((1, 0.8, 0.004), (4, 0.5, 0.02), (8, 0.3, 0.02)):
-        band = _shrink(error, factor) if factor > 1 else error
+        band = _shrink(error, factor)
         for axis in (1, 2):
             total = total + weight * (fidelity * _charbonnier(band.diff(dim=axis), knee)).mean()
     return total
@@ -48,7 +50,7 @@ def energy(edit: Tensor, wanted: Tensor) -> Tensor:
     """The difference in local contrast, band by band. Regression alone leaves too little."""
 
     def contrast(picture: Tensor, factor: int) -> Tensor:
-        band = _shrink(picture, factor).mean(-1, keepdim=True)
+        band = _shrink(picture.mean(-1, keepdim=True), factor)
         squares = band.diff(dim=1)[:, :, 1:].square() + band.diff(dim=2)[:, 1:].square()
         return (_shrink(squares, min(8, *squares.shape[1:3])) + 1e-5).sqrt()
 
@@ -56,7 +58,11 @@ def energy(edit: Tensor, wanted: Tensor) -> Tensor:
     return torch.stack(bands).mean()
 
 
-def guidance(guess: Tensor, guides: Tensor, guided: Tensor) -> Tensor:
-    """Normals and occlusion, as read from an inner layer."""
-    error = guess - _shrink(guides, guides.shape[1] // guess.shape[1])
-    return (guided * error.abs() * error.new_tensor([1, 1, 1, 3])).mean()
+def guidance(guesses: list[Tensor], guides: Tensor, guided: Tensor) -> Tensor:
+    """Normals and occlusion, as read from inner layers."""
+    weights, total = guided * guides.new_tensor([1, 1, 1, 3]), guides.new_zeros(())
+    for guess in reversed(guesses):  # the finest first
+        if guess.numel():  # a small crop may not fill one coarse token
+            guides = _shrink(guides, guides.shape[1] // guess.shape[1])
+            total = total + (weights * (guess - guides).abs()).mean()
+    return total

@@ -12,8 +12,13 @@ from relume.training.critic import Critic, disguise
 from relume.training.features import DinoDistance
 from relume.training.recipe import Recipe
 
-Forward = Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]
+Forward = Callable[[Tensor], tuple[Tensor, list[Tensor], Tensor]]
 Terms = dict[str, Tensor]
+
+
+def _planar(pictures: Tensor) -> Tensor:
+    """Stored channel by channel, since PyTorch vectorises nothing along three colours."""
+    return pictures.permute(0, 3, 1, 2).contiguous().permute(0, 2, 3, 1)
 
 
 class Objective:
@@ -23,21 +28,22 @@ class Objective:
         self.critic = Critic().to(device) if recipe.adversarial else None
 
     def _frame(self, crops: dict[str, Tensor], past: Tensor) -> tuple[Terms, Tensor]:
-        recipe, colour, target = self._recipe, crops["colour"], crops["target"]
-        moved, inside = recurrence.reproject(past, crops["motion"])
+        recipe, colour, target = self._recipe, _planar(crops["colour"]), _planar(crops["target"])
+        moved, inside = _planar(torch.zeros_like(past)), torch.zeros_like(past[..., :1])
+        if (kept := crops["trust"].flatten() > 0).any():  # most crops have no history
+            moved[kept], inside[kept] = recurrence.reproject(past[kept], crops["motion"][kept])
         history, drift = moved[..., :3] * crops["gain"], target - moved[..., 3:] * crops["gain"]
         confidence = inside * crops["trust"]
         lanes = recurrence.with_history(crops["lanes"], history, confidence)
-        # Always with gradients, so that one compiled graph serves first and later frames.
-        head, guess, overflow = self._forward(lanes.requires_grad_())
-        output = recurrence.picture(head, colour, history, recipe.blend_scale * confidence)
+        head, guesses, overflow = self._forward(lanes)
+        output = recurrence.picture(_planar(head), colour, history, recipe.blend_scale * confidence)
         terms = {
             "reconstruction": losses.reconstruction(
                 output - target, crops["hud"], crops["fidelity"]
             ),
             "steady": recipe.steady
             * losses.steadiness(output, history, drift.detach(), confidence),
-            "guides": recipe.guides * losses.guidance(guess, crops["guides"], crops["guided"]),
+            "guides": recipe.guides * losses.guidance(guesses, crops["guides"], crops["guided"]),
             "overflow": overflow,
         }
         if recipe.grid:

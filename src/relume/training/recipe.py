@@ -1,6 +1,7 @@
 """The settings of a training run. docs/training.md explains each."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from relume.errors import RelumeError
@@ -14,10 +15,11 @@ _COUNTS = {
     "crop": (16, 4096),
     "large_batch": (0, 4096),
     "frames": (1, 16),
+    "probes": (1, 8),
     "seed": (0, 2**32 - 1),
 }
 _WEIGHTS = ("steady", "guides", "grid", "energy", "features", "adversarial")
-_AMOUNTS = {"learning_rate": 1, "blend_scale": 1, "average": 0.99999, "anchor": 1}
+_AMOUNTS = {"learning_rate": 1, "blend_scale": 1, "average": 0.99999, "anchor": 1, "lamps": 1}
 _AMOUNTS |= dict.fromkeys(_WEIGHTS, 1000)
 
 
@@ -46,6 +48,8 @@ class Recipe:
     feature_model: str = "facebook/dinov2-small"
     adversarial: float = 0.0
     anchor: float = 0.1
+    lamps: float = 0.0
+    probes: int = 1
 
     def __post_init__(self) -> None:
         for name, (least, most) in _COUNTS.items():
@@ -63,6 +67,11 @@ class Recipe:
             raise RelumeError(f"precision is {self.precision!r}. Choose {' or '.join(PRECISIONS)}.")
         if self.crop % 16:
             raise RelumeError(f"crop is {self.crop}. Give a multiple of 16.")
+
+    def pinned(self, names: Mapping[str, str]) -> "Recipe":
+        """With a `start` or `teacher` such as "default" replaced by its entry in `names`."""
+        start, teacher = (name and names.get(name, name) for name in (self.start, self.teacher))
+        return replace(self, start=start, teacher=teacher)
 
     def shape(self, step: int) -> tuple[int, int]:
         """The number of crops at `step`, and their side."""
@@ -84,8 +93,8 @@ def _ours(*levels: tuple[int, int]) -> Layout:
 
 
 LAYOUTS = {
-    "default": _ours((32, 2), (64, 2), (96, 2), (128, 2)),
-    "fast": _ours((32, 1), (64, 1), (96, 1), (128, 2)),
+    "default": _ours((32, 2), (64, 3), (96, 2), (128, 1)),
+    "fast": _ours((32, 1), (64, 1), (96, 1), (128, 1)),
     "tiny": _ours((32, 1)),
     "nvidia-71": NVIDIA_71,
     "nvidia-31": NVIDIA_31,
@@ -96,12 +105,15 @@ _DEFAULT = Recipe(
     batch=4,
     crop=192,
     large_batch=0,
-    average=0.99,
+    blend_scale=0.85,
+    average=0.998,
     frames=3,
     steady=2.0,
-    guides=0.04,
+    guides=0.03,
+    probes=3,
     grid=0.01,
-    energy=1.5,
+    energy=1.2,
+    lamps=0.35,
 )
 _TUNE = replace(_DEFAULT, layout=None, start="default", steps=1000, learning_rate=5e-4)
 RECIPES = {

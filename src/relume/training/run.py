@@ -1,6 +1,8 @@
 """Everything that a training run learns, and one step of learning it."""
 
 import math
+import os
+import shutil
 
 import numpy as np
 import torch
@@ -14,7 +16,7 @@ from relume.network.plan import FP8_MATRICES
 from relume.training import fused, parameters
 from relume.training.critic import disguise
 from relume.training.muon import Muon
-from relume.training.objective import Objective, Terms
+from relume.training.objective import Forward, Objective, Terms
 from relume.training.recipe import Recipe
 from relume.training.samples import Sampler
 from relume.training.student import Student
@@ -36,6 +38,14 @@ def _optimisers(student: nn.Module, bf16: bool) -> list[Optimizer]:
     return [Muon(matrices, bf16=bf16), adam]
 
 
+def _compile(forward: Forward) -> Forward:
+    if not any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++", "cl"))):
+        raise RelumeError("torch.compile needs a C++ compiler. Install one, or pass --eager.")
+    fast = torch.compile(forward, dynamic=False)
+    # Always with gradients, so that one graph serves first and later frames.
+    return lambda lanes: fast(lanes.requires_grad_())
+
+
 class Run:
     def __init__(self, recipe: Recipe, team: Team, *, compiled: bool) -> None:
         self._recipe, self._team, device = recipe, team, team.device
@@ -49,21 +59,22 @@ class Run:
         native = device.type == "cpu" and not fp8 and fused.covers(layout)
         module = fused.FusedBlock if native else BlockModule
         network = parameters.trainable_network(layout, start, fp8=fp8, module=module)
-        self._student = student = Student(network, fp8=fp8).to(device)
+        self._student = student = Student(network, fp8=fp8, probes=recipe.probes).to(device)
         bf16 = cpu_has_bf16() if device.type == "cpu" else device.type in ("cuda", "xpu")
 
-        def forward(lanes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        def forward(lanes: Tensor) -> tuple[Tensor, list[Tensor], Tensor]:
             with torch.autocast(device.type, torch.bfloat16, enabled=bf16 and not native):
                 return student(lanes)
 
-        fast = torch.compile(forward, dynamic=False) if compiled and not native else forward
-        self._objective = Objective(recipe, fast, device)
+        self._objective = Objective(
+            recipe, _compile(forward) if compiled and not native else forward, device
+        )
         self.optimisers = _optimisers(student, bf16)
         self._means = {
             n: p.detach().clone() for n, p in network.named_parameters() if recipe.average
         }
         self.state = network.state_dict(keep_vars=True)  # all that a checkpoint holds
-        self.state |= student.probe.state_dict(prefix="probe.", keep_vars=True)
+        self.state |= student.probes.state_dict(keep_vars=True)
         self.state |= {f"average.{name}": mean for name, mean in self._means.items()}
         if critic := self._objective.critic:
             self.state |= critic.state_dict(prefix="critic.", keep_vars=True)

@@ -12,11 +12,13 @@ from relume.frame.renderer import Renderer
 from relume.network.geometry import Size
 from relume.training import augment
 from relume.training.dataset import Dataset, Layers
+from relume.training.lamps import Lamps
 from relume.training.recipe import Recipe
 from relume.training.team import Team
 
 EPISODE = 50  # no history crosses a multiple of this many steps, so a run resumes exactly there
 _PAN = 8  # pixels that a crop may move from its first place
+_DIM = 0.42  # the mean level below which added lamps stand out
 _GRADED_OWN = 0.25  # a user's targets may be a grade themselves, which regrading would blur
 
 Crops = dict[str, Array]
@@ -73,10 +75,15 @@ class Sampler:
         tone, structure = map(float, sliders)
         quality = int(rng.integers(70, 96)) if rng.random() < 0.12 else None
         frames = [framing.apply(layers) for layers in clip]
+        lamps = self._recipe.lamps if len(frames) == 1 and data.is_rendered(first) else 0
         for layers in frames:
             frame, target = layers["input"], layers.get("target", layers["input"])
             if graded:
                 frame, target = grade.apply(frame), grade.apply(target)
+            if lamps and "normal" in layers and frame.mean() < _DIM and rng.random() < lamps:
+                hud = layers.get("hud", np.zeros_like(frame)).clip(0, 1)
+                added = Lamps.choose(rng, layers["normal"])
+                frame, target = added.apply(rng, frame, target, hud)
             layers["input"] = augment.capture(frame, quality)
             if self._teacher:
                 taught = self._teacher.render(layers["input"], reset=True)

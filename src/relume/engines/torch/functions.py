@@ -89,14 +89,14 @@ def global_attention(qkv: Tensor, scale: Tensor, r8: Rounding) -> Tensor:
 
 def pool(z: Tensor) -> Tensor:
     """Means of 2x2 tokens, with a margin of zeros up to a multiple of 4."""
-    z = z.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).mean((2, 4))
+    z = F.avg_pool2d(z.permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1)
     return F.pad(z, (0, 0, 0, -z.shape[2] % 4, 0, -z.shape[1] % 4))
 
 
 def upsample(t: Tensor, like: Tensor) -> Tensor:
     """Each token repeated 2x2 times, without the coarse level's margin."""
-    t = t[:, : like.shape[1] // 2, None, : like.shape[2] // 2, None]
-    return t.expand(-1, -1, 2, -1, 2, -1).reshape(like.shape)
+    t = t[:, : like.shape[1] // 2, : like.shape[2] // 2].permute(0, 3, 1, 2)
+    return F.interpolate(t, scale_factor=2).permute(0, 2, 3, 1)
 
 
 def to_patches(pixels: Tensor, patch: int) -> Tensor:

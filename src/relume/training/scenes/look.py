@@ -10,6 +10,7 @@ import cv2
 import numpy as np
 
 from relume.arrays import LUMA, Array
+from relume.training.lamps import spill
 from relume.training.scenes.game import Shading
 from relume.training.scenes.light import shrink
 from relume.training.scenes.tracer import Surface
@@ -87,6 +88,5 @@ class View:
         grazing = (1 + (self.surface.normal * self.surface.view).sum(-1)).clip(0, 1) ** 4
         sheen = self._seen(self.shading.fill * (0.3 * self.surface.gloss * grazing)[..., None])
         shine = (1.5 * self._seen(self.shading.shine) + sheen) * contact**2 * relief**2
-        lamps = np.minimum(glow, 1.5)
-        spill = (self.albedo() + 0.1) * contact * (0.25 * _blur(lamps, 9) + 0.9 * _blur(lamps, 26))
-        return rich + shine + glow + haze + spill + 0.03 * _blur(lamps, 4)
+        on_surfaces, in_air = spill(glow, (self.albedo() + 0.1) * contact)
+        return rich + shine + glow + haze + on_surfaces + in_air
