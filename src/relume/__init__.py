@@ -8,7 +8,10 @@ from relume.frame.blocks import block_outputs
 from relume.frame.controls import Controls
 from relume.frame.presets import load_preset, save_preset
 from relume.frame.renderer import Renderer
-from relume.jobs.render import Result, render_file
+from relume.jobs.dispatch import Result
+from relume.jobs.render import render_file
+from relume.jobs.upscale import upscale_file
+from relume.upscaler.upscaler import Upscaler
 from relume.weights.load import load_model
 from relume.weights.model import Model
 
@@ -19,6 +22,7 @@ __all__ = [
     "RelumeError",
     "Renderer",
     "Result",
+    "Upscaler",
     "block_outputs",
     "create_engine",
     "load_model",
@@ -26,4 +30,5 @@ __all__ = [
     "render_file",
     "save_preset",
     "to_module",
+    "upscale_file",
 ]

@@ -8,7 +8,7 @@ import sys
 
 from cyclopts import App, CycloptsError, Parameter
 
-from relume.cli import bench, convert, doctor, eval, inspect, pairs, render, studio, train
+from relume.cli import bench, convert, doctor, eval, inspect, pairs, render, studio, train, upscale
 from relume.cli.console import say, show_warnings
 from relume.errors import RelumeError
 
@@ -28,6 +28,7 @@ app = App(
     suppress_keyboard_interrupt=False,
 )
 app.command(render.render, sort_key=0)
+app.command(upscale.upscale, sort_key=0)
 app.command(studio.studio, sort_key=0)
 app.command(inspect.inspect, sort_key=1)
 app.command(convert.convert, sort_key=2)

@@ -40,8 +40,25 @@ def _facts(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Parameters", f"{report['parameters']:,}, in {report['payload_bytes']:,} bytes"
     field = f"a field of {_by(report['field'])}"
     yield "Work", f"{report['macs'] / 1e9:.2f} GMAC for a {_by(report['size'])} frame ({field})"
-    if report["credits"]:
-        yield "Credits", textwrap.shorten(report["credits"], 86, placeholder=" ... (all in --json)")
+
+
+def _upscaler_facts(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    layout = report["layout"]
+    extras = [name.replace("_", " ") for name in ("table_mixer", "residual") if layout[name]]
+    yield "Container", "a Relume upscaler, for `relume upscale`"
+    yield "Model", report["model"]
+    yield "SHA-256", report["sha256"]
+    yield "Blocks", str(len(report["map"])) + "".join(f", with the {name}" for name in extras)
+    yield "Parameters", f"{report['parameters']:,}, in {report['payload_bytes']:,} bytes"
+    field = f"a field of {_by(report['field'])}"
+    yield "Work", f"{report['macs'] / 1e9:.2f} GMAC from a {_by(report['size'])} frame ({field})"
+
+
+def _stage_rows(report: dict[str, Any]) -> Iterator[Sequence[str]]:
+    yield "Block", "Windows", "Width", "Heads", "Parameters"
+    for block in report["map"]:
+        numbers = (f"{block[key]:,}" for key in ("width", "heads", "parameters"))
+        yield block["name"], "shifted" if block["shifted"] else "plain", *numbers
 
 
 def _block_rows(report: dict[str, Any]) -> Iterator[Sequence[str]]:
@@ -92,17 +109,25 @@ def inspect(weights: str, /, *, size: str = "1920x1080", as_json: options.Json =
     Args:
         weights: A shipped model's name; a Relume .safetensors file; nvngx_dlssnr.dll (add :71 or
             :31 to choose a network) or a resource cut from it; an OpenDLSS-NR folder; MLX-DLSS's
-            packed or logical file, or its package; or a DLSS5-Pytorch checkpoint.
+            packed or logical file, or its package; or a DLSS5-Pytorch checkpoint. Or an upscaler's
+            name or file.
         size: The frame size for which grids and work are given.
     """
+    from relume.upscaler import report as upscalers
     from relume.weights.report import describe
 
     frame = parse_size(size)
-    report = describe(open_container(weights), frame)
+    if path := upscalers.located(weights):
+        report = upscalers.describe(path, frame)
+        facts, tables = _upscaler_facts(report), [_stage_rows(report)]
+    else:
+        report = describe(open_container(weights), frame)
+        facts, tables = _facts(report), [_block_rows(report), _shape_rows(report)]
     if as_json:
         print(json.dumps(report))
         return
-    for label, text in _facts(report):
+    credits = textwrap.shorten(report["credits"], 86, placeholder=" ... (all in --json)")
+    for label, text in [*facts, *[("Credits", credits)] * bool(credits)]:
         print(f"{label:<12} {printable(text)}")
-    _print_table(_block_rows(report))
-    _print_table(_shape_rows(report))
+    for rows in tables:
+        _print_table(rows)

@@ -8,6 +8,30 @@ from cyclopts import Parameter, validators
 from relume.limits import MAX_THREADS, SEEDS
 
 Output = Annotated[Path, Parameter(alias="-o")]
+Input = Annotated[
+    Path,
+    Parameter(
+        help="A picture, a video, a folder of pictures, or a pattern such as shot/f%04d.exr."
+    ),
+]
+Compare = Annotated[
+    str | None,
+    Parameter(
+        show_default=False,
+        help="Write before and after in one picture: side (also with no value) or wipe.",
+    ),
+]
+Quality = Annotated[
+    int | None,
+    Parameter(
+        show_default=False,
+        help="For lossy formats: 1 to 100. 100 is lossless where the format can be.",
+    ),
+]
+Overwrite = Annotated[bool, Parameter(help="Replace the output if it exists.")]
+Resume = Annotated[
+    bool, Parameter(help="Continue a video, sequence or folder that was interrupted.")
+]
 Count = Annotated[int, Parameter(validator=validators.Number(gte=1, lte=10**9))]
 Seed = Annotated[int, Parameter(validator=validators.Number(gte=0, lt=SEEDS))]
 Threads = Annotated[

@@ -1,4 +1,4 @@
-"""The flags of `relume render` that concern video."""
+"""The flags of `relume render` and `relume upscale` that concern video."""
 
 from dataclasses import dataclass
 from typing import Annotated

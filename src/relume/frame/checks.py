@@ -76,6 +76,19 @@ def checked_motion(motion: Picture) -> Picture:
     return vectors
 
 
+def checked_plane(name: str, plane: Picture) -> Picture:
+    """As [H, W]."""
+    if not (
+        _is_picture(plane, "float", "bfloat", "int", "uint")
+        and plane.ndim >= 2
+        and plane.shape[2:] in ((), (1,))
+    ):
+        raise RelumeError(
+            f"The {name} is {_describe(plane)}. Give numbers of shape [height, width], or None."
+        )
+    return plane.reshape(plane.shape[:2])
+
+
 def _with_channels(name: str, picture: Picture) -> Picture:
     if not (
         _is_picture(picture, *_WHITES, "float", "bfloat", "bool")

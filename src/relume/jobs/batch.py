@@ -11,8 +11,8 @@ from pathlib import Path
 
 from relume.errors import RelumeError
 from relume.files import checksum, sync
-from relume.frame.renderer import Renderer
 from relume.jobs.guides import path_for
+from relume.jobs.networks import Networks
 from relume.jobs.overlap import Peeking, ahead, behind
 from relume.jobs.pictures import Pictures, Work
 from relume.jobs.plan import Plan, Task
@@ -47,7 +47,8 @@ def _attempt(task: Task, fail: Callable[[str], None]) -> Iterator[None]:
         yield
     except MemoryError:
         fail(
-            f"There is not enough memory for {task.source}. Lower --scale, or close other programs."
+            f"There is not enough memory for {task.source}. Lower --scale or the upscaling factor, "
+            "or close other programs."
         )
     except RelumeError as error:
         if getattr(error.__cause__, "errno", None) in _HOPELESS:
@@ -100,11 +101,11 @@ class Batch:
 
     def _window_moves(self, place: int, work: Work) -> bool:
         """`Pictures` notices this only between the frames that it is given."""
-        if work.shown.picture.format != formats.EXR.name:
+        if work.picture.format != formats.EXR.name:
             return False
         with contextlib.suppress(RelumeError):
             before = images.read(Request(self.plan.tasks[place - 1].source, self.settings.layer))
-            return before.origin != work.shown.picture.origin
+            return before.origin != work.picture.origin
         return False
 
     def _opened(self, pictures: Pictures, mark: Mark, *, is_first: bool) -> _Opened:
@@ -118,20 +119,20 @@ class Batch:
 
     @contextlib.contextmanager
     def open(
-        self, renderer: Renderer, room: Room, start: Mark | None, frames: Progress | None = None
+        self, networks: Networks, room: Room, start: Mark | None, frames: Progress | None = None
     ) -> Iterator["_Cursor"]:
         """`frames` is told how far an animation is."""
-        pictures = Pictures(self.settings, renderer, room, min(len(self.plan.tasks), _AT_ONCE))
+        pictures = Pictures(self.settings, networks, room, min(len(self.plan.tasks), _AT_ONCE))
         marks = enumerate(self.marks(start))
         with ahead((self._opened(pictures, m, is_first=not n) for n, m in marks), 1) as opened:
-            yield _Cursor(self.plan, pictures, renderer, Peeking(opened), frames)
+            yield _Cursor(self.plan, pictures, networks, Peeking(opened), frames)
 
 
 @dataclass
 class _Cursor:
     _plan: Plan
     _pictures: Pictures
-    _renderer: Renderer
+    _networks: Networks
     _opened: Peeking[_Opened]
     _frames: Progress | None
 
@@ -143,7 +144,7 @@ class _Cursor:
         if opened.first:
             with _attempt(opened.task, functools.partial(setattr, opened, "failure")):
                 return self._pictures.render(opened.first)
-        self._renderer.import_past(None)  # the next frame does not follow the last good one
+        self._networks.forget()  # the next frame does not follow the last good one
         return None
 
     def show(self) -> None:
@@ -178,14 +179,14 @@ class _Cursor:
                     overwrite=overwrite,
                     scratch=scratch,
                 )
-                counts.append(first.shown.picture.count)
+                counts.append(first.picture.count)
 
         def write() -> None:
             opened = self._opened.take()
             with contextlib.closing(opened.rest):
                 if not (first := self._render(opened)):
                     fail(opened.task, opened.failure or "")
-                elif (count := first.shown.picture.count) == 1:
+                elif (count := first.picture.count) == 1:
                     put(first)
                 else:
                     with ahead(opened.rest, 1) as works:
@@ -199,14 +200,14 @@ class _Cursor:
 
 def render_alone(plan: Plan, how: How) -> tuple[Written, Ran]:
     """A plan of one file, which leaves nothing to continue."""
-    renderer, written = how.setup.renderer(), Written()
-    room = Room(how.setup.model.layout, renderer.engine, plan.settings.controls)
+    networks, written = how.setup.networks(plan.settings), Written()
+    room = Room(networks.engine, plan.settings.controls, networks.upscaler)
     with (
-        Batch(plan).open(renderer, room, None, how.progress) as cursor,
+        Batch(plan).open(networks, room, None, how.progress) as cursor,
         cursor.writing(None, written, overwrite=how.overwrite) as write,
     ):
         write()
-    return written, Ran.by(renderer)
+    return written, Ran.by(networks)
 
 
 def render_batch(plan: Plan, store: Store, how: How) -> tuple[Written, Ran]:

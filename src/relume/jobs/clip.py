@@ -21,12 +21,17 @@ from relume.media.display import Viewing
 from relume.media.video import encoding, pieces
 from relume.media.video.reader import VideoReader
 from relume.media.video.writer import VideoWriter
+from relume.network.geometry import Size
+from relume.upscaler.checks import checked_size
 
 _log = logging.getLogger("relume")
 
 
 def _clip(reader: VideoReader, target: Path, settings: Settings, codec: str | None) -> Clip:
     container, traits = codecs.container_for(target, codec), reader.footage.traits
+    if settings.upscaling:
+        size = checked_size(reader.path, Size(*traits.upright_size), settings.upscaling.factor)
+        traits = traits.enlarged(*size)
     wanted = traits.with_upright_size(*compare.size(settings.compare, *traits.upright_size))
     return Clip(
         reader.footage, encoding.choose(wanted, container, codec, settings.quality), settings
@@ -56,6 +61,8 @@ def render_video(
         chosen = clip.encoding
         if settings.viewing != Viewing() and not chosen.traits.is_hdr:
             _log.warning("%s is not HDR, so the HDR options have no effect on it.", source)
+        elif settings.viewing != Viewing() and not settings.renders:
+            _log.warning("%s stays HDR, so the options for tone mapping have no effect.", source)
         own: dict[str, object] = {
             "codec": chosen.codec.name,
             "start": float(start or 0),

@@ -25,7 +25,7 @@ def _is_picture(path: Path) -> bool:
 def plan_folder(source: Path, output: Path | None, settings: Settings) -> Plan:
     """Each picture keeps its name and its format."""
     settings.check_unnumbered(source)
-    output = output or Path(f"{os.path.abspath(source)}.relume")  # noqa: PTH100  (keeps links)
+    output = output or Path(f"{os.path.abspath(source)}{settings.tag}")  # noqa: PTH100  (keeps links)
     if os.path.lexists(output) and not os.path.isdir(output):  # noqa: PTH112
         raise RelumeError(f"The input is a folder, but {output} is a file. Name a folder.")
     try:

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from relume.arrays import Array
-from relume.jobs.settings import Settings, Source
+from relume.jobs.names import Source
+from relume.jobs.settings import Settings
 from relume.media import images
 from relume.media.patterns import Pattern
 from relume.media.picture import Request

@@ -1,22 +1,25 @@
-"""One picture's way from its file to the network, and back."""
+"""One picture's way from its file to the networks, and back."""
 
 import contextlib
 import logging
 from collections.abc import Generator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+import numpy as np
 
 from relume.arrays import Array
 from relume.errors import RelumeError
-from relume.frame.renderer import Renderer
 from relume.jobs.guides import GuideFiles, path_for
+from relume.jobs.networks import Networks
+from relume.jobs.passes import request_for, supplied_depth, supplied_motion
 from relume.jobs.plan import Task
 from relume.jobs.room import Room
 from relume.jobs.settings import Settings
-from relume.media import alpha, compare, fitting, formats, images, motion
+from relume.media import alpha, compare, fitting, formats, images
 from relume.media.display import Shown, Viewing, needs_floats
+from relume.media.enlarged import enlarged
 from relume.media.formats import Format
-from relume.media.patterns import Pattern
 from relume.media.picture import Picture, Request, to_type
 
 # Bytes a pixel, for the proxy and its rendering, the fill under alpha, and a modern encoder.
@@ -28,63 +31,58 @@ _log = logging.getLogger("relume")
 class Work:
     task: Task
     format: Format
-    shown: Shown
-    arguments: dict[str, Any]  # for `Renderer.render`
-    scene: Array  # what the network sees, which is not `shown` if that is a backbuffer
+    picture: Picture  # as the format can hold it
     follows: bool
-    rendered: Array | None = None
+    shown: Shown | None = None  # of `picture`, if it is to be rendered
+    to_render: dict[str, Any] = field(default_factory=dict)  # arguments of `Renderer.render`
+    to_upscale: dict[str, Any] = field(default_factory=dict)  # and of `Upscaler.upscale`
+    result: Array | None = None  # of the last network
 
 
-def supplied_motion(settings: Settings, task: Task, picture: Picture) -> Array | None:
-    """From a file of its own, or from the picture's."""
-    if not isinstance(settings.motion, Pattern):
-        return None if picture.motion is None else motion.known(picture.motion)
-    path = path_for(settings.motion, task.number)
-    return motion.read(path) if path.exists() else None
+def _holdable(picture: Picture, format: Format, viewing: Viewing) -> Picture:
+    if not picture.space.is_hdr or fitting.keeps_hdr(picture, format):
+        return picture
+    _log.warning(
+        "%s cannot hold this HDR, so the output is tone-mapped. Write an .exr to keep it.",
+        format.name,
+    )
+    return replace(Shown(picture, viewing).as_sdr(), bits=min(format.integers[-1], 16))
 
 
 class Pictures:
     """`unpack`, `render` and `pack` share no state, so each may have a thread of its own."""
 
-    def __init__(self, settings: Settings, renderer: Renderer, room: Room, at_once: int) -> None:
+    def __init__(self, settings: Settings, networks: Networks, room: Room, at_once: int) -> None:
         """`at_once` is how many pictures the job may hold."""
-        self._settings, self._renderer, self._room = settings, renderer, room
+        self._settings, self._networks, self._room = settings, networks, room
         self._guides, self._at_once = GuideFiles(settings), at_once
         self._origin: tuple[int, int] | None = None
+        # An upscaler's motion is scaled as it is read, and the renderer then shares it.
+        self._controls = settings.controls
+        if settings.upscaling:
+            self._controls = replace(settings.controls, motion_scale=(1, 1))
 
     def unpack(self, task: Task) -> Generator[Work]:
         """Each frame or page of the task's file."""
-        settings = self._settings
 
         def admit(width: int, height: int, held: int) -> None:
             self._room.check(task.source, width, height, held, history=task.number is not None)
 
-        request = Request(
-            task.source, settings.layer, task.follows and settings.motion == "auto", admit
-        )
+        request = replace(request_for(self._settings, task), check_memory=admit)
         with contextlib.closing(images.read_all(request)) as pictures:
             for index, picture in enumerate(pictures):
                 yield self._work(task, picture, index)
 
     def _admit(self, task: Task, picture: Picture, format: Format) -> None:
-        size = compare.size(self._settings.compare, *picture.size)
+        size = self._settings.output_size(picture.size)
         fitting.check_fits(picture, size, format, task.source)
+        growth = size[0] * size[1] / (picture.size[0] * picture.size[1])
         # The picture, its result, and two copies of that on the way into a file.
-        held = picture.pixels[0, 0].nbytes * (1 + 3 * size[0] // picture.size[0])
+        held = picture.pixels[0, 0].nbytes * (1 + 3 * growth)
         held += _FLOATS * needs_floats(picture) + _CUT_OUT * (not alpha.is_unused(picture))
-        held += _ENCODER * (format in (formats.AVIF, formats.HEIC, formats.JXL))
+        held += _ENCODER * growth * (format in (formats.AVIF, formats.HEIC, formats.JXL))
         history = task.number is not None or picture.duration is not None
         self._room.check(task.source, *picture.size, held * self._at_once, history=history)
-
-    def _shown(self, task: Task, picture: Picture, format: Format, viewing: Viewing) -> Shown:
-        shown = Shown(picture, viewing)
-        if not picture.space.is_hdr or fitting.keeps_hdr(picture, format):
-            return shown
-        _log.warning(
-            "%s cannot hold this HDR, so the output is tone-mapped. Write an .exr to keep it.",
-            format.name,
-        )
-        return Shown(replace(shown.as_sdr(), bits=min(format.integers[-1], 16)), viewing)
 
     def _work(self, task: Task, picture: Picture, index: int) -> Work:
         settings = self._settings
@@ -92,50 +90,93 @@ class Pictures:
         self._admit(task, picture, format)
         viewing = settings.viewing.exposed_for(picture)
         if task.number is None and index == 0:
-            explain(task.source, picture, settings, viewing)
-        shown = self._shown(task, picture, format, viewing)
-        scene, arguments = shown.pixels, self._guides.of_frame(task.number)
+            explain(task.source, picture, format, settings, viewing)
+        follows = picture.duration is not None if index else task.follows
+        work = Work(task, format, _holdable(picture, format, viewing), follows)
+        if settings.renders:
+            self._show(work, viewing)
+        vectors = supplied_motion(settings, task, picture) if task.follows else None
+        if settings.upscaling:
+            work.to_upscale = {
+                "jitter": task.jitter,
+                "depth": supplied_depth(settings, task, picture),
+            }
+            if vectors is not None:
+                vectors *= np.array(settings.controls.motion_scale, np.float32)
+                work.to_upscale["motion"] = vectors
+                vectors = vectors + np.array(task.shake, np.float32)
+        if vectors is not None:
+            work.to_render["motion"] = vectors
+        return work
+
+    def _show(self, work: Work, viewing: Viewing) -> None:
+        settings, task = self._settings, work.task
+        work.shown = shown = Shown(work.picture, viewing)
+        work.to_render = {"frame": shown.pixels, **self._guides.of_frame(task.number)}
         if settings.backbuffer and settings.controls.ui_correction:
-            if picture.count > 1:
+            if work.picture.count > 1:
                 raise RelumeError(f"{task.source} has several frames. Leave out --backbuffer.")
             finished = images.read(Request(path_for(settings.backbuffer, task.number)))
-            shown = self._shown(task, replace(finished, count=1, duration=None), format, viewing)
-            scene = to_type(scene[..., :3], shown.pixels.dtype)
-            arguments["backbuffer"] = shown.pixels
-        if task.follows and (vectors := supplied_motion(settings, task, picture)) is not None:
-            arguments["motion"] = vectors
-        follows = picture.duration is not None if index else task.follows
-        return Work(task, format, shown, arguments, scene, follows)
+            work.picture = _holdable(
+                replace(finished, count=1, duration=None), work.format, viewing
+            )
+            work.shown = Shown(work.picture, viewing)
+            scene = to_type(shown.pixels[..., :3], work.shown.pixels.dtype)
+            work.to_render |= {"frame": scene, "backbuffer": work.shown.pixels}
 
     def render(self, work: Work) -> Work:
-        picture = work.shown.picture
+        picture, renderer = work.picture, self._networks.renderer
         # A data window that moves shifts every pixel, in a way that no vector tells.
         follows = work.follows and self._origin in (None, picture.origin)
         self._origin = picture.origin
-        arguments = {"motion": self._settings.estimation if follows else None, **work.arguments}
-        work.rendered = self._renderer.render(
-            work.scene,
-            controls=self._settings.controls,
-            reset=not follows,
-            **arguments,
-        )
+        flow = {"motion": self._settings.estimation if follows else None}
+        if renderer:
+            arguments = flow | work.to_render
+            frame = arguments.pop("frame")
+            work.result = renderer.render(
+                frame, controls=self._controls, reset=not follows, **arguments
+            )
+        if self._networks.upscaler:
+            work.result = self._networks.upscale(
+                self._rendered(work).pixels,
+                hdr=picture.space.is_linear,
+                premultiplied=picture.premultiplied,
+                reset=not follows,
+                **flow | work.to_upscale,
+            )
         return work
 
+    @staticmethod
+    def _rendered(work: Work) -> Picture:
+        if not work.shown:
+            return work.picture
+        assert work.result is not None
+        return work.shown.edited(work.result)
+
     def pack(self, work: Work) -> Picture:
-        assert work.rendered is not None
-        before, after = work.shown.picture, work.shown.edited(work.rendered)
-        if not self._settings.compare:
+        before, layout, upscaling = work.picture, self._settings.compare, self._settings.upscaling
+        if upscaling:
+            assert work.result is not None
+            after = enlarged(before, work.result, upscaling.factor, None if layout else work.format)
+        else:
+            after = self._rendered(work)
+        if not layout:
             return after
         # Other passes and attached pictures would no longer line up.
-        pixels = compare.compose(self._settings.compare, before.pixels, after.pixels)
+        pixels = compare.compose(layout, before.pixels, after.pixels)
         return replace(
             after, pixels=pixels, own=None, own_names=(), lost=(*after.lost, *after.own_names)
         )
 
 
-def explain(name: object, picture: Picture, given: Settings, viewing: Viewing) -> None:
+def explain(
+    name: object, picture: Picture, format: Format, given: Settings, viewing: Viewing
+) -> None:
     """State the exposure that was settled on, or the options that have nothing to act on."""
-    if picture.space.is_hdr:
+    if picture.space.is_hdr and not given.renders and fitting.keeps_hdr(picture, format):
+        if given.viewing != Viewing():
+            _log.warning("%s stays HDR, so the options for tone mapping have no effect.", name)
+    elif picture.space.is_hdr:
         _log.info(
             "%s is HDR (%s). The network sees a tone-mapped proxy at --exposure %g.",
             name,

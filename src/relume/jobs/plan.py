@@ -7,6 +7,7 @@ from relume.files import check_outputs
 from relume.jobs.guides import path_for
 from relume.jobs.settings import Settings
 from relume.media.formats import Format
+from relume.media.jitter import Jitter
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +17,8 @@ class Task:
     format: Format | None = None  # of the target. None is the source's own.
     number: int | None = None  # in a sequence
     follows: bool = False  # whether history passes to it from the task before
+    jitter: Jitter = (0.0, 0.0)
+    shake: Jitter = (0.0, 0.0)  # the jitter before less its own, which adds to what seems to move
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,9 @@ from relume.errors import RelumeError
 from relume.frame.controls import Controls
 from relume.frame.footprint import render_bytes
 from relume.network.geometry import Size
-from relume.network.layout import Layout
+from relume.upscaler.checks import checked_size
+from relume.upscaler.footprint import upscale_bytes
+from relume.upscaler.upscaler import Upscaler
 
 _ALWAYS_FITS = 1 << 27  # bytes. Small jobs do not wait for psutil to be imported.
 _SCALES = (1, 0.75, 0.5, 0.35, 0.25, 0.1)
@@ -50,20 +52,25 @@ def free_bytes(root: Path = Path("/")) -> int:
 class Room:
     """For one job. Free memory is measured once, before the job's own frames take any."""
 
-    def __init__(self, layout: Layout, engine: Engine, controls: Controls) -> None:
-        self._layout, self._engine, self._controls = layout, engine, controls
+    def __init__(
+        self, engine: Engine | None, controls: Controls, upscaler: Upscaler | None = None
+    ) -> None:
+        self._engine, self._controls, self._upscaler = engine, controls, upscaler
         self._free: int | None = None
 
     def _rendering(self, size: Size, controls: Controls, history: bool) -> int:
-        if self._engine.device != "cpu":
+        if not self._engine or self._engine.device != "cpu":
             return 0  # the device's memory is the engine's to report
-        precision = self._engine.precision
-        return render_bytes(self._layout, size, controls, precision=precision, history=history)
+        layout, precision = self._engine.layout, self._engine.precision
+        return render_bytes(layout, size, controls, precision=precision, history=history)
 
-    def check(self, name: object, width: int, height: int, held: int, *, history: bool) -> None:
-        """`held` is the bytes for each pixel that the job needs beside the renderer's."""
+    def check(self, name: object, width: int, height: int, held: float, *, history: bool) -> None:
+        """`held` is the bytes for each pixel that the job needs beside the networks'."""
         size, controls = Size(width, height), self._controls
         around = held * size.area
+        if upscaler := self._upscaler:
+            output = checked_size(name, size, upscaler.factor)
+            around += upscale_bytes(upscaler.engine, size, output)
         needed = around + self._rendering(size, controls, history)
         if needed < _ALWAYS_FITS:
             return
@@ -72,6 +79,8 @@ class Room:
         if needed <= self._free:
             return
         cure = "Even a low --scale would need more. Close other programs, or cut it into parts."
+        if self._upscaler:
+            cure = "Lower the factor, close other programs, or cut it into parts."
         for scale in (scale for scale in _SCALES if scale < controls.scale):
             less = around + self._rendering(size, replace(controls, scale=scale), history)
             if less <= self._free:

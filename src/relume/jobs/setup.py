@@ -4,7 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from relume.frame.renderer import Renderer
+from relume.jobs.networks import Networks
+from relume.jobs.settings import Settings
 from relume.limits import check_seed, check_threads
+from relume.upscaler.model import UpscalerModel
+from relume.upscaler.upscaler import Upscaler
 from relume.weights.model import Model
 
 Progress = Callable[[int, int | None], None]
@@ -12,9 +16,10 @@ Progress = Callable[[int, int | None], None]
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """The arguments of `Renderer`. They can be pickled."""
+    """The arguments of `Renderer` and `Upscaler`. They can be pickled."""
 
-    model: Model
+    model: Model | None
+    upscaler: UpscalerModel | None
     device: str
     backend: str
     precision: str | None
@@ -27,8 +32,29 @@ class Setup:
         if self.threads is not None:
             check_threads(self.threads)
 
-    def renderer(self) -> Renderer:
-        return Renderer(**vars(self))
+    @property
+    def name(self) -> str:
+        return "+".join(model.name for model in (self.model, self.upscaler) if model)
+
+    def networks(self, settings: Settings) -> Networks:
+        renderer = upscaler = None
+        device, backend, threads = self.device, self.backend, self.threads
+        if self.model:
+            renderer = Renderer(
+                self.model,
+                device=device,
+                backend=backend,
+                precision=self.precision,
+                threads=threads,
+                seed=self.seed,
+            )
+            backend = "auto" if backend == "triton" else backend  # which only renders
+        if self.upscaler and settings.upscaling:
+            factor = settings.upscaling.factor
+            upscaler = Upscaler(
+                self.upscaler, factor=factor, device=device, backend=backend, threads=threads
+            )
+        return Networks(renderer, upscaler)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,14 +76,16 @@ class Ran:
     precision: str
 
     @classmethod
-    def by(cls, renderer: Renderer) -> "Ran":
-        engine = renderer.engine
-        return cls(
-            model=renderer.model_name,
-            backend=engine.backend,
-            device=engine.device,
-            precision=engine.precision,
+    def by(cls, networks: Networks) -> "Ran":
+        """The renderer's comes first where the two differ, as in "triton+native"."""
+        facts = [
+            (each.model_name, each.engine.backend, each.engine.device, each.engine.precision)
+            for each in networks.present
+        ]
+        model, backend, device, precision = (
+            "+".join(dict.fromkeys(values)) for values in zip(*facts, strict=True)
         )
+        return cls(model=model, backend=backend, device=device, precision=precision)
 
     @classmethod
     def by_all(cls, workers: list["Ran"]) -> "Ran":

@@ -10,8 +10,8 @@ from pathlib import Path
 import av
 
 from relume.errors import RelumeError
-from relume.frame.renderer import Renderer
 from relume.jobs.guides import GuideFiles
+from relume.jobs.networks import Networks
 from relume.jobs.overlap import Peeking, ahead, behind
 from relume.jobs.room import Room
 from relume.jobs.segments.job import UNCOUNTED, Mark, Written, changed_midway
@@ -87,31 +87,33 @@ class Clip:
         return Mark(UNCOUNTED, round(seconds / self.footage.traits.time_base))
 
     @contextlib.contextmanager
-    def open(self, renderer: Renderer, room: Room, start: Mark | None) -> Iterator["_Cursor"]:
+    def open(self, networks: Networks, room: Room, start: Mark | None) -> Iterator["_Cursor"]:
         history = self.settings.estimation is not None
-        room.check(self.footage.path, *self.frame_size(), _HELD, history=history)
+        factor = self.settings.upscaling.factor if self.settings.upscaling else 1
+        room.check(self.footage.path, *self.frame_size(), _HELD * factor**2, history=history)
         frames = Frames(self.footage.traits, self.encoding.traits, self.settings)
 
         def unpack(mark: Mark, frame: Frame) -> Work:
             work = frames.unpack(mark, frame)
-            work.sent = renderer.home.upload(work.shown)
+            if networks.renderer:
+                work.sent = networks.renderer.home.upload(work.shown)
             return work
 
         with (
             contextlib.closing(self._frames(start)) as marked,
             ahead(itertools.starmap(unpack, marked), _DEPTH) as works,
         ):
-            yield _Cursor(self, frames, renderer, Peeking(works))
+            yield _Cursor(self, frames, networks, Peeking(works))
 
 
 @contextlib.contextmanager
 def encoding_errors(clip: Clip) -> Iterator[None]:
-    name = clip.encoding.codec.name
+    name, size = clip.encoding.codec.name, Size(*clip.encoding.traits.upright_size)
     try:
         yield
     except MemoryError as error:
         raise RelumeError(
-            f"There is not enough memory to encode {clip.frame_size()} frames as {name}. "
+            f"There is not enough memory to encode {size} frames as {name}. "
             "Try --codec ffv1, or fewer --threads."
         ) from error
     except av.FFmpegError as error:
@@ -124,10 +126,11 @@ def encoding_errors(clip: Clip) -> Iterator[None]:
 
 
 class _Cursor:
-    def __init__(self, clip: Clip, frames: Frames, renderer: Renderer, works: Peeking[Work]):
-        self._clip, self._frames, self._renderer, self._works = clip, frames, renderer, works
-        guides = GuideFiles(clip.settings).of_frame(None)
-        self._guides = {name: renderer.home.upload(picture) for name, picture in guides.items()}
+    def __init__(self, clip: Clip, frames: Frames, networks: Networks, works: Peeking[Work]):
+        self._clip, self._frames, self._networks, self._works = clip, frames, networks, works
+        self._guides = GuideFiles(clip.settings).of_frame(None)
+        if renderer := networks.renderer:
+            self._guides = {name: renderer.home.upload(p) for name, p in self._guides.items()}
 
     @property
     def at(self) -> Mark | None:
@@ -135,14 +138,16 @@ class _Cursor:
 
     def _render(self) -> Work:
         work, settings = self._works.take(), self._clip.settings
-        rendered = self._renderer.render(
-            work.sent,
-            controls=settings.controls,
-            motion=settings.estimation,
-            reset=not work.follows,
-            **self._guides,
-        )
-        work.fetch = self._renderer.home.download(rendered)
+        motion, reset = settings.estimation, not work.follows
+        if renderer := self._networks.renderer:
+            rendered = renderer.render(
+                work.sent, controls=settings.controls, motion=motion, reset=reset, **self._guides
+            )
+            work.fetch = renderer.home.download(rendered)
+        if self._networks.upscaler:
+            signal = self._frames.rendered(work)
+            signal = signal.clip(0, 1) if signal.dtype.kind == "f" else signal
+            work.larger = self._networks.upscale(signal, motion=motion, reset=reset)
         return work
 
     def show(self) -> None:
@@ -159,7 +164,7 @@ class _Cursor:
         def encode(work: Work) -> None:
             piece.write(self._frames.pack(work))
 
-        encoding = replace(self._clip.encoding, threads=self._renderer.engine.threads)
+        encoding = replace(self._clip.encoding, threads=self._networks.threads)
         with encoding_errors(self._clip), (scratch / PIECE).open("wb") as file:
             piece = PieceWriter(file, encoding)
             with behind(encode, _DEPTH) as put:

@@ -30,6 +30,7 @@ class Work:
     follows: bool
     sent: Any = None  # `shown`, on the renderer's device
     fetch: Callable[[], Array] | None = None  # waits for the rendered frame
+    larger: Array | None = None  # the upscaled signal
 
 
 def _with_alpha(rgb: Array, like: Array) -> Array:
@@ -43,7 +44,7 @@ class Frames:
         self._planes, self._turn = Planes(source, output), source.turn
         self._compare = settings.compare
         self._proxy = None
-        if transfer := colour.HDR_TRANSFERS_BY_CODE.get(source.transfer):
+        if settings.renders and (transfer := colour.HDR_TRANSFERS_BY_CODE.get(source.transfer)):
             primaries = colour.PRIMARIES_BY_CODE.get(source.primaries, colour.BT2020)
             self._proxy = settings.viewing.proxy(transfer, primaries)
             _log.info(
@@ -60,15 +61,22 @@ class Frames:
             shown = _with_alpha(self._proxy.show(signal[..., :3]), signal)
         return Work(mark, stored, signal, shown, frame.follows)
 
-    def pack(self, work: Work) -> av.VideoFrame:
-        assert work.fetch
-        before, after, turn = work.signal, work.fetch(), self._turn.stored
+    def rendered(self, work: Work) -> Array:
+        """The signal, with the renderer's edit if there is one."""
+        before, after = work.signal, work.fetch() if work.fetch else work.signal
         if self._proxy:
             after = self._proxy.restore(before[..., :3], work.shown[..., :3], after[..., :3])
             after = _with_alpha(after, before)
+        return after
+
+    def pack(self, work: Work) -> av.VideoFrame:
+        before, turn = work.signal, self._turn.stored
+        after = self.rendered(work) if work.larger is None else work.larger
         if self._compare:
             both = compare.compose(self._compare, before, after)
             return self._planes.new_frame(turn(both), work.stored)
+        if work.larger is not None:
+            return self._planes.enlarged(work.stored, turn(after))
         return self._planes.edit(work.stored, turn(before), turn(after))
 
 

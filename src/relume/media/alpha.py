@@ -69,4 +69,4 @@ def filled(rgb: Array, shares: Array) -> Array:
         result = cv2.resize(result, level.shape[1::-1], interpolation=cv2.INTER_LINEAR)
         result *= 1 - level[..., 3:]
         result += level[..., :3]
-    return result.clip(0, 1, out=result)
+    return result

@@ -4,6 +4,8 @@ import numpy as np
 
 from relume.arrays import Array
 from relume.errors import RelumeError
+from relume.media import resampling
+from relume.media.picture import to_float, to_type
 
 LAYOUTS = ("side", "wipe")
 
@@ -19,9 +21,14 @@ def size(layout: str | None, width: int, height: int) -> tuple[int, int]:
 
 
 def compose(layout: str | None, before: Array, after: Array) -> Array:
-    """Upright frames [H, W, C] of one type, with `before` on the left. None gives `after`."""
+    """Upright frames [H, W, C] of one type, with `before` on the left. None gives `after`.
+
+    A smaller `before` is enlarged in a plain way.
+    """
     if layout is None:
         return after
+    if before.shape != after.shape:
+        before = to_type(resampling.smooth(to_float(before), after.shape[1::-1]), after.dtype)
     if layout == "side":
         return np.concatenate([before, after], axis=1)
     middle = before.shape[1] // 2

@@ -120,6 +120,7 @@ class Shown:
         )
         if self._is_cut_out:
             self.pixels = alpha.filled(self._unfilled, alpha.opacity(picture.pixels))
+            self.pixels.clip(0, 1, out=self.pixels)
 
     def _signal(self, pixels: Array) -> Array:
         if self._is_cut_out and self.picture.premultiplied:

@@ -47,6 +47,7 @@ class Picture:
     duration: Fraction | None = None  # seconds, in an animation
     origin: tuple[int, int] = (0, 0)  # of an EXR's data window
     motion: Array | None = None  # from an engine's pass: [H, W, 2] as `Renderer` takes it
+    depth: Array | None = None  # from another: [H, W]
     format: str = ""
     own: Any = None  # what only `format` can hold, in a form that its module chooses
     own_names: tuple[str, ...] = ()  # those things, for a warning
@@ -55,6 +56,10 @@ class Picture:
     @property
     def size(self) -> tuple[int, int]:
         return self.pixels.shape[1], self.pixels.shape[0]
+
+    @property
+    def stored_size(self) -> tuple[int, int]:
+        return self.size[::-1] if self.orientation.transpose else self.size
 
     @property
     def has_alpha(self) -> bool:
@@ -132,6 +137,7 @@ class Request:
     layer: str | None = None  # the colour pass of an EXR
     motion: bool = False  # whether to look for an engine's pass
     check_memory: Callable[[int, int, int], None] | None = None  # given what `admit` is
+    depth: bool = False  # whether to look for that pass
 
     def check_size(self, width: int, height: int) -> None:
         if min(width, height) < 1:

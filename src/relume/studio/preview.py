@@ -66,7 +66,7 @@ class Previews:
         if self._engine[0] != model:
             self._engine = model, Renderer(self._models[model], **self._models.options)
         renderer = self._engine[1]
-        room = Room(self._models[model].layout, renderer.engine, controls)
+        room = Room(renderer.engine, controls)
         room.check(item.name, *item.source.size, _HELD, history=False)
         layers = edit_layers(renderer, self.frame(item, index), controls, mask)
         self._edits[key] = layers.tobytes()

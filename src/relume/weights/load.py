@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from relume.weights.container import Container, check_bytes, mapped, read_manife
 from relume.weights.model import Model
 
 _SHIPPED = Path(__file__).parent / "shipped"
+_UPSCALER = "It is an upscaler, which only `relume upscale` runs."
 _log = logging.getLogger("relume")
 
 
@@ -35,7 +37,7 @@ def _safetensors(path: Path) -> Container:
         if format == store.FORMAT:
             return Container("relume", store.read(file), path)
         if format == store.UPSCALER_FORMAT:
-            raise RelumeError("It is an upscaler, which only `relume upscale` runs.")
+            raise RelumeError(_UPSCALER)
         from relume.weights import mlx
 
         check_bytes("It", path.stat().st_size)
@@ -95,6 +97,8 @@ def locate(source: str | os.PathLike[str]) -> tuple[Path, str | None]:
     if os.path.exists(text):  # noqa: PTH110 - pathlib raises for a name that is too long
         path = Path(text)
         return path.parent if path.name == "manifest.json" else path, None
+    if re.fullmatch(r"upscaler(-\d+)?", text):
+        raise RelumeError(_UPSCALER)
     name, _, blocks = text.rpartition(":")
     if not os.path.exists(name):  # noqa: PTH110
         names = ", ".join(sorted(shipped))

@@ -58,7 +58,7 @@ def stamp(job: Job, more: str) -> str:
 
 def of(job: Job, setup: Setup, own: dict[str, object]) -> dict[str, Any]:
     """By the names that a user knows. It holds no paths, so a job may be moved."""
-    settings, usual = job.settings, vars(Controls())
+    settings, model, usual = job.settings, setup.model, vars(Controls())
     guides = {
         name: _content(source) if isinstance(source, Path) else "numbered"
         for name, source in settings.sources.items()
@@ -68,8 +68,8 @@ def of(job: Job, setup: Setup, own: dict[str, object]) -> dict[str, Any]:
         viewing["ocio"] = _content(Path(viewing["ocio"]))
     known = {
         "input": digest([_sample(job.inputs[0]), *(path.name for path in job.outputs)]),
-        "model": digest([setup.model.digest(), sorted(setup.model.controls)]),
-        "precision": setup.precision or setup.model.precision,
+        "model": model and digest([model.digest(), sorted(model.controls)]),
+        "precision": model and (setup.precision or model.precision),
         "backend": setup.backend,
         "device": str(setup.device).partition(":")[0],
         # Leaving out the defaults lets a later Relume, with more controls, continue the job.
@@ -78,6 +78,8 @@ def of(job: Job, setup: Setup, own: dict[str, object]) -> dict[str, Any]:
         **viewing,
         **{name: getattr(settings, name) for name in ("motion", "layer", "compare", "quality")},
     }
+    if setup.upscaler and settings.upscaling:
+        known |= {"upscaler": digest([setup.upscaler.digest()]), **vars(settings.upscaling)}
     return json.loads(json.dumps(known | guides | own, default=str))
 
 

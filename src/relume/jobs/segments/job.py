@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from relume.errors import RelumeError
-from relume.frame.renderer import Renderer
+from relume.jobs.networks import Networks
 from relume.jobs.room import Room
 from relume.jobs.settings import Settings
 from relume.network.geometry import Size
@@ -44,7 +44,7 @@ class Cursor(Protocol):
         """The frame whose turn it is, or None after the last."""
 
     def show(self) -> None:
-        """Pass the frame to the renderer, for its history alone."""
+        """Pass the frame to the networks, for their history alone."""
 
     def writing(
         self, scratch: Path, written: Written, *, overwrite: bool
@@ -81,5 +81,5 @@ class Job(Protocol):
         """Somewhere near that frame, found without reading any."""
 
     def open(
-        self, renderer: Renderer, room: Room, start: Mark | None
+        self, networks: Networks, room: Room, start: Mark | None
     ) -> AbstractContextManager[Cursor]: ...

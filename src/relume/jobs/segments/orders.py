@@ -13,6 +13,7 @@ from relume.jobs.segments.store import Segment
 from relume.jobs.segments.worker import Order, Stretch, Worker, checksum_of
 
 WARM_UP = 4  # frames. History weighs 3/4 at most, so they shrink a join's error by 10 dB or more.
+_UPSCALER_WARM_UP = 16  # it gathers detail from many frames
 _LEAST_WARM_UPS = 15  # a segment's length in warm-ups, however slow its frames are
 _SHARES = 4  # of a folder for each worker, so that one with large files does not hold up the end
 _REACH = 0.25  # of a segment's length, within which its end moves to a cut
@@ -38,18 +39,23 @@ def _nearest_cut(cuts: list[int], end: int, reach: float) -> int:
 
 
 def for_stream(
-    marks: list[Mark], cuts: list[int], length: int, workers: int, after: tuple[int, int] | None
+    marks: list[Mark],
+    cuts: list[int],
+    length: int,
+    workers: int,
+    after: tuple[int, int] | None,
+    warm_up: int = WARM_UP,
 ) -> Iterator[Order]:
     """`cuts` are the indices in `marks` at which history starts afresh, in order.
 
     Where `marks` go on from a committed segment, `after` is its first frame and its last counter.
     """
-    ends = _ends(len(marks), max(length, WARM_UP * _LEAST_WARM_UPS), workers)
+    ends = _ends(len(marks), max(length, warm_up * _LEAST_WARM_UPS), workers)
     reach = _REACH * ends[1]
     ends = sorted({0, len(marks), *(_nearest_cut(cuts, end, reach) for end in ends[1:-1])})
     for start, end in itertools.pairwise(ends):
         cut = cuts[at - 1] if (at := bisect.bisect(cuts, start)) else None
-        lead = max(start - WARM_UP, cut or 0)
+        lead = max(start - warm_up, cut or 0)
         saved, counted = after if after and cut is None else (None, 0)
         yield Order(
             first=marks[start].place,
@@ -101,7 +107,8 @@ def plan(job: Job, crew: Crew, last: Segment | None, total: int | None) -> list[
         return for_files(last.end if last else 0, len(job.outputs), length, len(crew))
     marks, cuts = _scan(job, crew, last, total)
     after = (last.first, last.counter) if last else None
-    return list(for_stream(marks, cuts, length, len(crew), after))
+    warm_up = _UPSCALER_WARM_UP if job.settings.upscaling else WARM_UP
+    return list(for_stream(marks, cuts, length, len(crew), after, warm_up))
 
 
 def to_record(orders: list[Order]) -> dict[str, Any]:

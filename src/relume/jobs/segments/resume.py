@@ -14,6 +14,7 @@ from relume.jobs.segments.store import HEADER, PLAN, Segment, Store
 from relume.jobs.segments.worker import Order, checksum_of
 
 _AGAIN = "start again with --overwrite and without --resume"
+_MODELS = "the model", "the upscaler"
 _log = logging.getLogger("relume")
 
 
@@ -97,7 +98,7 @@ def settle(
             earlier.header = header
             return earlier
         changes = ["the input"]
-    changes = [f"{c} (it was {header['model']})" if c == "the model" else c for c in changes]
+    changes = [f"{c} (it was {header['model']})" if c in _MODELS else c for c in changes]
     if resume:
         raise RelumeError(
             f"Cannot continue {output}, since this has changed: {', '.join(changes)}. "

@@ -126,7 +126,7 @@ def running(
     input is compared with what has been rendered.
     """
     header = {
-        "model": how.setup.model.name,
+        "model": how.setup.name,
         "identity": identity.of(job, how.setup, own),
         "stamp": identity.stamp(job, stamp),
     }

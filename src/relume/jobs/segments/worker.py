@@ -8,11 +8,10 @@ import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from relume.files import checksum
-from relume.frame.cuts import CutFinder
-from relume.frame.renderer import Renderer
+from relume.jobs.networks import Networks
 from relume.jobs.room import Room
 from relume.jobs.segments import history, pace
 from relume.jobs.segments.job import Cursor, Job, Mark, Written, changed_midway
@@ -58,18 +57,20 @@ def checksum_of(marks: Iterable[Mark]) -> int:
 class Worker:
     def __init__(self, job: Job, setup: Setup, store: Store) -> None:
         self._job, self._store = job, store
-        self._renderer = setup.renderer()
-        self._room = Room(setup.model.layout, self._renderer.engine, job.settings.controls)
+        self._networks = networks = setup.networks(job.settings)
+        self._room = Room(networks.engine, job.settings.controls, networks.upscaler)
 
     def ran(self) -> Ran:
-        return Ran.by(self._renderer)
+        return Ran.by(self._networks)
 
     def frames_per_segment(self, size: Size) -> int:
-        return pace.frames_per_segment(self._renderer.engine, size, self._job.settings.controls)
+        networks, controls = self._networks, self._job.settings.controls
+        return pace.frames_per_segment(networks.engine, size, controls, networks.upscaler)
 
     def scan(self, start: Mark | None, until: float, after: int | None) -> Stretch:
         """Up to the first frame whose time is `until` or later, and that one too."""
-        finder, stretch = cast(Renderer, CutFinder()), Stretch(until, [], [])
+        finder = self._networks.cut_finders(self._job.settings.controls)
+        stretch = Stretch(until, [], [])
         with self._open(finder, start, after) as cursor:
             while not stretch.is_whole and (mark := cursor.at):
                 cursor.show()
@@ -78,20 +79,20 @@ class Worker:
         return stretch
 
     @contextlib.contextmanager
-    def _open(self, renderer: Renderer, start: Mark | None, after: int | None) -> Iterator[Cursor]:
+    def _open(self, networks: Networks, start: Mark | None, after: int | None) -> Iterator[Cursor]:
         """With the history of the committed segment that begins at `after`, or with none."""
-        saved = after is not None and self._job.is_stream
-        past = history.load(self._store.path(after or 0) / HISTORY) if saved else None
-        renderer.import_past(past)
-        with self._job.open(renderer, self._room, start) as cursor:
+        networks.forget()
+        if after is not None and self._job.is_stream:
+            history.load(networks, self._store.path(after) / HISTORY)
+        with self._job.open(networks, self._room, start) as cursor:
             yield cursor
 
     def render(self, order: Order) -> Draft:
-        with self._open(self._renderer, order.lead, order.after) as cursor:
+        with self._open(self._networks, order.lead, order.after) as cursor:
             for warmed in range(order.first - order.lead.place):
                 cursor.show()
-                if not warmed and (past := self._renderer.export_past()):
-                    self._renderer.import_past(replace(past, frames=order.counter + 1))
+                if not warmed:
+                    self._networks.count_from(order.counter + 1)
             # The outputs were checked at the start, and a lost worker may have written some.
             draft = self._write(cursor, order.length, math.inf, overwrite=True)
         segment = draft.segment
@@ -106,11 +107,11 @@ class Worker:
         # Files come out the same wherever segments end, so for them the clock may decide.
         seconds = pace.SECONDS if self._job.outputs else math.inf
         start, after = (last.next, last.first) if last else (None, None)
-        with self._open(self._renderer, start, after) as cursor:
+        with self._open(self._networks, start, after) as cursor:
             while cursor.at:
                 draft = self._write(cursor, length, seconds, overwrite=overwrite, done=done)
                 if cursor.at and self._job.is_stream:
-                    history.save(self._renderer.export_past(), draft.folder / HISTORY)
+                    history.save(self._networks, draft.folder / HISTORY)
                 yield self._sealed(draft)
 
     def _write(
@@ -140,7 +141,7 @@ class Worker:
             first=first,
             count=len(marks),
             checksum=checksum_of(marks),
-            counter=self._renderer.frames_since_reset,
+            counter=self._networks.frames_since_reset,
             next=cursor.at,
             frames=written.frames,
             failures=written.failures,

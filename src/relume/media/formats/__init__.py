@@ -2,7 +2,8 @@
 
 A format's module is imported when it is first used. It has `read(file, request)`, which yields
 each `Picture` in the file, and `write(file, picture, quality)`. One that holds several pictures
-also has `write_frames(file, pictures, quality)`.
+also has `write_frames(file, pictures, quality)`. One whose `Picture.own` depends on the size has
+`enlarged(picture, factor)`, which brings that in line with new pixels and `Metadata`.
 """
 
 import importlib

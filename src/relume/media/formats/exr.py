@@ -4,7 +4,8 @@ import io
 import logging
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -12,9 +13,9 @@ import OpenEXR
 
 from relume.arrays import Array
 from relume.errors import RelumeError
-from relume.media import colour
+from relume.media import colour, images
 from relume.media import space as spaces
-from relume.media.formats import exr_layers, exr_parts
+from relume.media.formats import exr_enlarging, exr_layers, exr_parts
 from relume.media.formats.exr_layers import Layer
 from relume.media.formats.exr_parts import Attributes, Part
 from relume.media.picture import Metadata, Picture, Request, from_samples, to_half
@@ -42,6 +43,7 @@ class _Own:
     layer: Layer
     header: dict[str, Any]  # how the layer's part is stored
     channels: dict[str, Any]  # that part's, decoded
+    path: Path
 
 
 def _decoded(part: Part, request: Request) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -103,16 +105,42 @@ def read_motion(file: BinaryIO, request: Request) -> Array:
     return _motion(_decoded(parts[found[0].part], request)[1], *found)
 
 
+def read_depth(file: BinaryIO, request: Request) -> Array:
+    """From a file of its own, where a sole channel or a grey picture is taken to be depth."""
+    parts = exr_parts.split(file, request.check_size)
+    layers = exr_layers.layers(parts)
+    if found := exr_layers.depth_channel(layers, None):
+        return np.asarray(_decoded(parts[found[0]], request)[1][found[1]].pixels, np.float32)
+    if len(layers) == 1:
+        channels = _decoded(parts[layers[0].part], request)[1]
+        first, *others = (channels[n].pixels for k, n in layers[0].channels.items() if k != "a")
+        if all(np.array_equal(first, other, equal_nan=True) for other in others):
+            return np.asarray(first, np.float32)
+    raise RelumeError(
+        f"{request.path} has no pass that is clearly depth. Give Blender's Depth pass, a channel "
+        "called Z, or a file with one channel."
+    )
+
+
 def read(file: BinaryIO, request: Request) -> Iterator[Picture]:
     parts = exr_parts.split(file, request.check_size)
     layers = exr_layers.layers(parts)
     layer = exr_layers.colour_layer(layers, request)
-    part, motion = parts[layer.part], None
+    part, motion, depth = parts[layer.part], None, None
     header, channels = _decoded(part, request)
-    if request.motion and (found := exr_layers.motion_layer(layers, layer)):
-        other = parts[found[0].part]
-        if other.window == part.window:
-            motion = _motion(channels if other is part else _decoded(other, request)[1], *found)
+
+    def beside(index: int) -> dict[str, Any] | None:
+        """The channels of a part whose pixels line up with the colour's."""
+        if parts[index].window != part.window:
+            return None
+        return channels if index == layer.part else _decoded(parts[index], request)[1]
+
+    found = exr_layers.motion_layer(layers, layer) if request.motion else None
+    if found and (others := beside(found[0].part)):
+        motion = _motion(others, *found)
+    named = exr_layers.depth_channel(layers, layer) if request.depth else None
+    if named and (others := beside(named[0])):
+        depth = np.asarray(others[named[1]].pixels, np.float32)
     names = []
     if len(parts) > 1 or len(channels) > len(layer.colour):
         names.append("the other passes")
@@ -131,7 +159,8 @@ def read(file: BinaryIO, request: Request) -> Iterator[Picture]:
         ),
         origin=part.window[:2],
         motion=motion,
-        own=_Own(parts, layer, header, channels),
+        depth=depth,
+        own=_Own(parts, layer, header, channels, request.path),
         own_names=tuple(names),
         lost=("the mipmaps",) * bool(part.value(b"tiles")[8:].strip(b"\0\x10")),
     )
@@ -147,24 +176,71 @@ def _plane(values: Array, halves: bool) -> Array:
     return np.ascontiguousarray(to_half(values) if halves else values)
 
 
-def _replaced(own: _Own, samples: Array) -> list[Part]:
-    header = {key: value for key, value in own.header.items() if key != "channels"}
+def _remade(part: Part, header: dict[str, Any], channels: dict[str, Any], kind: str) -> Part:
+    """With other pixels, and all the attributes that do not say how those are stored."""
+    header = {key: value for key, value in header.items() if key != "channels"}
     if header["compression"].name.removesuffix("_COMPRESSION") not in _LOSSLESS:
-        _log.info("The colour's part is written with ZIP: lossy compression would change it again.")
+        _log.info("%s part is written with ZIP: lossy compression would change it again.", kind)
         header["compression"] = OpenEXR.ZIP_COMPRESSION
     if "tiles" in header:
         header["tiles"].mode = OpenEXR.ONE_LEVEL
+    made = _encoded(header, channels)
+    storage = {name: made.attributes[name] for name in _STORAGE if name in made.attributes}
+    return Part(part.attributes | storage, made.blocks)
+
+
+def _like(old: Any, pixels: Array) -> Any:
+    return OpenEXR.Channel(old.name, pixels, old.xSampling, old.ySampling, old.pLinear)
+
+
+def _replaced(own: _Own, samples: Array) -> list[Part]:
     planes = {name: channel.pixels for name, channel in own.channels.items()}
     for index, name in enumerate(own.layer.colour):
         planes[name] = _plane(samples[..., index], planes[name].dtype == np.float16)
-    channels = {
-        name: OpenEXR.Channel(name, planes[name], old.xSampling, old.ySampling, old.pLinear)
-        for name, old in own.channels.items()
-    }
-    made, parts = _encoded(header, channels), list(own.parts)
-    storage = {name: made.attributes[name] for name in _STORAGE if name in made.attributes}
-    parts[own.layer.part] = Part(parts[own.layer.part].attributes | storage, made.blocks)
+    channels = {name: _like(old, planes[name]) for name, old in own.channels.items()}
+    parts = list(own.parts)
+    parts[own.layer.part] = _remade(parts[own.layer.part], own.header, channels, "The colour's")
     return parts
+
+
+def _larger(
+    part: Part, header: dict[str, Any], channels: dict[str, Any], factor: float
+) -> tuple[Part, dict[str, Any], dict[str, Any]]:
+    """The part is still to be given its blocks. Subsampled channels are left out."""
+    part = Part(part.attributes | exr_enlarging.windows(part, factor), [])
+    corners = {
+        name: tuple(np.frombuffer(part.value(name.encode()), "<i4").reshape(2, 2).copy())
+        for name in ("dataWindow", "displayWindow")
+    }
+    larger = {
+        name: _like(old, exr_enlarging.plane(name, old.pixels, part.window[2:], factor))
+        for name, old in channels.items()
+        if old.xSampling == old.ySampling == 1
+    }
+    return part, header | corners, larger
+
+
+def enlarged(picture: Picture, factor: float) -> Picture:
+    own, parts, lost = picture.own, list[Part](), list(picture.lost)
+    request = Request(own.path)
+    for index, old in enumerate(own.parts):
+        if old.is_deep:
+            lost.append("the deep data, which cannot be enlarged")
+            continue
+        is_colour = index == own.layer.part
+        with images.decoding(own.path):
+            header, given = (own.header, own.channels) if is_colour else _decoded(old, request)
+        part, header, channels = _larger(old, header, given, factor)
+        lost += [f"the subsampled channel {name}" for name in given if name not in channels]
+        if is_colour:
+            layer = replace(own.layer, part=len(parts))
+            new = _Own(parts, layer, header, channels, own.path)
+            parts.append(part)
+        elif channels:
+            parts.append(_remade(part, header, channels, "Another"))
+    if len(parts) > 1 or len(new.channels) > len(new.layer.colour):
+        _log.info("The other passes are enlarged by repeating pixels, so no values are mixed.")
+    return replace(picture, own=new, lost=tuple(lost))
 
 
 def _fresh(picture: Picture, samples: Array) -> Part:

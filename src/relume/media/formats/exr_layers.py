@@ -86,3 +86,14 @@ def motion_layer(found: list[Layer], colour: Layer | None) -> tuple[Layer, str] 
         if layer.kind.endswith("movierenderqueue_motionvectors") and layer.named("rg"):
             return layer, "Unreal"
     return None
+
+
+def depth_channel(found: list[Layer], colour: Layer | None) -> tuple[int, str] | None:
+    """The part and the name of the channel that goes with `colour`."""
+    named = [layer for layer in found if layer.kind in ("depth", "z") or "worlddepth" in layer.kind]
+    own = [layer for layer in named if colour and layer.view_layer == colour.view_layer]
+    if own or len(named) == 1:
+        layer = (own or named)[0]
+        return layer.part, (layer.named("z") or layer.named("r") or [*layer.channels.values()])[0]
+    bare = (layer for layer in found if layer.bare and not layer.named("xz"))
+    return next(((layer.part, layer.channels["z"]) for layer in bare if layer.named("z")), None)

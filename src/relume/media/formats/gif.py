@@ -4,6 +4,7 @@ import io
 import itertools
 import struct
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from fractions import Fraction
 from typing import BinaryIO
 
@@ -76,6 +77,13 @@ def read(file: BinaryIO, request: Request) -> Iterator[Picture]:
                 f"the extension {e[0][1:].decode('latin-1')!r}" for e in extensions if e[0] != _ICC
             ),
         )
+
+
+def enlarged(picture: Picture, factor: float) -> Picture:
+    """Its edges were hard, so making them hard again loses nothing that the file had."""
+    pixels = picture.pixels.copy()
+    pixels[..., 3:] = np.where(pixels[..., 3:] < 128, 0, 255)
+    return replace(picture, pixels=pixels)
 
 
 def _packed(picture: Picture) -> Array:

@@ -8,14 +8,14 @@ import logging
 import re
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import BinaryIO
 
 import numpy as np
 from PIL import JpegImagePlugin
 
 from relume.errors import RelumeError
-from relume.media import exif
+from relume.media import exif, stated_sizes
 from relume.media import space as spaces
 from relume.media.formats import pillow
 from relume.media.picture import Metadata, Picture, Request, from_samples
@@ -24,8 +24,8 @@ Segment = tuple[int, bytes]  # its marker and its content
 
 _START, _END, _COMMENT, _JFIF, _ADOBE, _JUMBF = b"\xff\xd8", 0xD9, 0xFE, 0xE0, 0xEE, 0xEB
 _MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
-_ICC, _INDEX = b"ICC_PROFILE\0", b"MPF\0"
-_CROSSING = (b"JFIF\0", exif.PREFIX, b"http://ns.adobe.com/xap/1.0/\0", _ICC, _INDEX)
+_ICC, _INDEX, _XMP = b"ICC_PROFILE\0", b"MPF\0", b"http://ns.adobe.com/xap/1.0/\0"
+_CROSSING = (b"JFIF\0", exif.PREFIX, _XMP, _ICC, _INDEX)
 _ENTRIES = 0xB002
 _log = logging.getLogger("relume")
 
@@ -103,6 +103,21 @@ def read(file: BinaryIO, request: Request) -> Iterator[Picture]:
         own_names=tuple(sorted(names)),
         lost=tuple(lost),
     )
+
+
+def enlarged(picture: Picture, factor: float) -> Picture:
+    """A gain map is stretched over the picture by its viewer, so it may keep its size."""
+
+    def corrected(content: bytes) -> bytes:
+        if content.startswith(exif.PREFIX):
+            tags = content.removeprefix(exif.PREFIX)
+            return exif.PREFIX + stated_sizes.in_exif(tags, picture.stored_size, factor)
+        if content.startswith(_XMP):
+            return stated_sizes.in_xmp(content, picture.stored_size, factor)
+        return content
+
+    segments = [(marker, corrected(content)) for marker, content in picture.own.segments]
+    return replace(picture, own=replace(picture.own, segments=segments))
 
 
 def _moved_index(index: bytes, picture_bytes: int, shift: int) -> bytes:

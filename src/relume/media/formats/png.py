@@ -156,6 +156,17 @@ def read(file: BinaryIO, request: Request) -> Iterator[Picture]:
         )
 
 
+def enlarged(picture: Picture, factor: float) -> Picture:
+    """EXIF and XMP are written afresh, however the file held them."""
+
+    def states_size(chunk: Chunk) -> bool:
+        kind, key = chunk[0], chunk[1].partition(b"\0")[0]
+        return kind == b"eXIf" or (kind in _TEXT and key in (_XMP, b"Raw profile type exif"))
+
+    kept = itertools.filterfalse(states_size, picture.own)
+    return replace(picture, own=[*kept, *filter(states_size, _described(picture))])
+
+
 def _described(picture: Picture) -> Iterator[Chunk]:
     space, metadata = picture.space, picture.metadata
     if space.codes:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import BinaryIO
 
 import imagecodecs
@@ -43,6 +44,12 @@ def read(file: BinaryIO, request: Request) -> Iterator[Picture]:
         own=header + b"\n\n" + match[0],
         own_names=("the header's notes",) * any(not s.startswith(_CROSSING) for s in lines),
     )
+
+
+def enlarged(picture: Picture, factor: float) -> Picture:
+    header, _, old = picture.own.partition(b"\n\n")
+    (rows, _, columns, _), (width, height) = old.split(), picture.stored_size
+    return replace(picture, own=b"%s\n\n%s %d %s %d\n" % (header, rows, height, columns, width))
 
 
 def _header(picture: Picture) -> bytes:

@@ -4,7 +4,7 @@ import io
 import logging
 import struct
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -13,7 +13,7 @@ from PIL import Image, TiffImagePlugin
 
 from relume.arrays import Array
 from relume.errors import RelumeError
-from relume.media import exif
+from relume.media import exif, resampling
 from relume.media import space as spaces
 from relume.media.formats import pillow
 from relume.media.orientation import Orientation
@@ -29,6 +29,7 @@ _STORAGE = {
 }  # fmt: skip
 _MODELLED = {_DESCRIPTION, _ORIENTATION, _XMP, _ICC, _EXIF, _GPS, _INTEROPERABILITY}
 _LAYERS = 37724
+_GEOREFERENCE = (33550, 33922, 34264, 50844)  # from pixels to places on a map
 _WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _CMYK, _YCBCR = 0, 1, 2, 3, 5, 6
 _PREMULTIPLIED, _STRAIGHT = 1, 2
 _LOSSLESS = {1: None, 5: "lzw", 32773: "packbits", 50000: "zstd"}
@@ -160,6 +161,14 @@ def read(file: BinaryIO, request: Request) -> Iterator[Picture]:
         lost = ("the smaller copies of the picture",) * smaller
         for index in pages:
             yield _picture(file, tiff.pages[index], request, count=len(pages), lost=lost)
+
+
+def enlarged(picture: Picture, factor: float) -> Picture:
+    own = picture.own
+    tags = [tag for tag in own.tags if tag[0] not in _GEOREFERENCE]
+    lost = ("the georeference, which holds only for the old size",) * (len(tags) < len(own.tags))
+    own = replace(own, tags=tags, extra=resampling.nearest(own.extra, picture.size))
+    return replace(picture, own=own, lost=picture.lost + lost)
 
 
 def _write_page(tiff: Any, picture: Picture) -> dict[int, dict[int, Any]]:

@@ -29,7 +29,7 @@ CHROMA_STEPS = {
     "411": (4, 1),
     "410": (4, 4),
 }
-_CAREFUL = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+_CAREFUL = Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 _CAREFUL |= Interpolation.FULL_CHR_H_INP | Interpolation.BITEXACT
 
 
@@ -81,7 +81,11 @@ class Coding:
 
 
 class Converter:
-    def __init__(self, pixel_format: str, width: int, height: int, coding: Coding) -> None:
+    def __init__(
+        self, pixel_format: str, width: int, height: int, coding: Coding, *, sharp: bool = True
+    ) -> None:
+        """Unless it is `sharp`, no scaled sample lies beyond those around it."""
+        self._method = _CAREFUL | (Interpolation.BICUBIC if sharp else Interpolation.BILINEAR)
         self._shape, self._coding = (width, height, pixel_format), coding
         self._scaler = VideoReformatter()
 
@@ -100,7 +104,7 @@ class Converter:
             *self._shape,
             dst_colorspace=matrix,
             dst_color_range=FULL if grey else wanted.range,
-            interpolation=_CAREFUL,
+            interpolation=self._method,
         )
         result.colorspace, result.color_range = wanted.matrix, wanted.range
         return result

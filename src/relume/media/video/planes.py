@@ -141,17 +141,30 @@ class Planes:
         self._add(self._views(frame), np.subtract(after, before, dtype=np.float32, order="C"))
         return frame
 
+    def _like(self, like: av.VideoFrame, rgb: Array) -> av.VideoFrame:
+        """Of the output's size, with the alpha of `rgb`."""
+        output = self._output
+        if like.interlaced_frame and not output.interlaced:
+            graph = filter_graph(like, "setfield", "prog")
+            graph.vpush(like)
+            like = graph.vpull()
+        # Scaling keeps what cannot be set, such as the flags of the fields.
+        scale = Converter(like.format.name, output.width, output.height, output.coding, sharp=False)
+        frame = scale(like, output.coding)
+        frame.make_writable()
+        if output.samples.alpha:
+            self._views(frame)[3][:] = np.rint(rgb[..., 3] * (self._top / self._white))
+        return frame
+
     def new_frame(self, rgb: Array, like: av.VideoFrame) -> av.VideoFrame:
         """Of the output's size, at the time of `like`."""
-        output = self._output
-        # Scaling keeps what cannot be set, such as the flags of the fields.
-        frame = Converter(like.format.name, output.width, output.height, output.coding)(
-            like, output.coding
-        )
-        planes = self._views(frame)
+        planes = self._views(frame := self._like(like, rgb))
         for plane, black in zip(planes, self._black, strict=False):
             plane[:] = black
-        if output.samples.alpha:
-            planes[3][:] = np.rint(rgb[..., 3] * (self._top / self._white))
         self._add(planes, rgb.astype(np.float32))
         return frame
+
+    def enlarged(self, frame: av.VideoFrame, rgb: Array) -> av.VideoFrame:
+        """`frame` at the size of `rgb`, showing that. What lies beyond black and white stays."""
+        frame = self._like(frame, rgb)
+        return self.edit(frame, self.to_rgb(frame).clip(0, self._white), rgb)

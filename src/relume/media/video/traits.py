@@ -58,6 +58,14 @@ class Traits:
     def upright_size(self) -> tuple[int, int]:
         return (self.height, self.width) if self.turn.transpose else (self.width, self.height)
 
+    def enlarged(self, width: int, height: int) -> "Traits":
+        """To this upright size, in which the lines of two fields no longer alternate."""
+        if self.turn.transpose:
+            width, height = height, width
+        scales = (width / self.width, height / self.height) * 2
+        crop = tuple(round(margin * scale) for margin, scale in zip(self.crop, scales, strict=True))
+        return replace(self, width=width, height=height, crop=crop, field_order=PROGRESSIVE)
+
     def with_upright_size(self, width: int, height: int) -> "Traits":
         """For a new picture made from this one, to which its margins and projection do not fit."""
         if (width, height) == self.upright_size:
