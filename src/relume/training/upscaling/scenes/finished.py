@@ -40,6 +40,8 @@ def _through_codec(rng: Generator, frames: Array) -> Array:
     encoder.pix_fmt, encoder.time_base, encoder.bit_rate = "yuv420p", Fraction(1, 30), 0
     encoder.framerate, encoder.thread_count, decoder.thread_count = Fraction(30), 1, 1
     encoder.options = {"crf": str(rng.integers(best, worst + 1))}
+    if writer == "libx264":  # or with AVX-512, each run gives other pictures
+        encoder.options["x264-params"] = "cpu-independent=1"
     packets = []
     for number, rgb in enumerate(frames):
         frame = av.VideoFrame.from_ndarray(rgb, "rgb24")
