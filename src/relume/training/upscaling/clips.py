@@ -13,7 +13,7 @@ import safetensors.numpy
 from relume.arrays import Array
 from relume.errors import RelumeError
 from relume.files import atomic_write, open_input
-from relume.training.pairs import files_in
+from relume.training.pairs import HELD_OUT, files_in
 
 FORMAT, VERSION, MANIFEST = "relume-clips", 1, "clips.json"
 GAME, VIDEO, STILL = KINDS = "game", "video", "still"
@@ -91,6 +91,11 @@ def _fault(kind: str, layers: dict[str, Array]) -> str | None:
     if np.abs(layers["jitter"]).max() > 0.5:
         return "has jitter beyond half a pixel"
     return None
+
+
+def holds_clips(folder: Path) -> bool:
+    """Even if the set has lost its manifest."""
+    return (folder / MANIFEST).exists() or any(folder.glob(f"{HELD_OUT}/*{_SUFFIX}"))
 
 
 def _listed(path: Path) -> list[str]:

@@ -82,7 +82,7 @@ def jitters(rng: Generator, shot: Shot) -> Array:
 
 
 def centres(side: int) -> Array:
-    return np.dstack(np.indices((side, side), np.float32)[::-1]) + 0.5
+    return np.dstack([*np.indices((side, side), np.float32)[::-1]]) + 0.5
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ _SHAPE = 512  # side of a cut-out's mask
 
 
 def _read(picture: Array, points: Array) -> Array:
-    return cv2.remap(picture, points, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REFLECT)  # type: ignore[call-overload]
+    return cv2.remap(picture, points, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REFLECT)
 
 
 def _shape(rng: Generator) -> Array:
@@ -57,7 +57,7 @@ class _Layer:
             return np.ones(points.shape[:2], bool)
         matrix = self._matrix(frame) * (_SHAPE / self.span)
         matrix[:, 2] += _SHAPE / 2
-        return cv2.remap(self.mask, cv2.transform(points, matrix), None, cv2.INTER_LINEAR) > 0.5  # type: ignore[call-overload]
+        return cv2.remap(self.mask, cv2.transform(points, matrix), None, cv2.INTER_LINEAR) > 0.5
 
     def colour(self, frame: int, points: Array) -> Array:
         matrix = self._matrix(frame) * self.plate.density

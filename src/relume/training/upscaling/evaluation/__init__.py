@@ -1,0 +1,1 @@
+"""Scoring an upscaler on held-out clips, beside Lanczos and plain accumulation."""

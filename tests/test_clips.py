@@ -1,0 +1,235 @@
+"""`relume pairs --kind upscaler`: the conventions of its clips, and its sets on disk."""
+
+import contextlib
+import json
+import shutil
+from dataclasses import replace
+
+import cv2
+import numpy as np
+import pytest
+from furniture import write_library
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import FIXTURES, relume_command, scenery
+
+from relume import RelumeError
+from relume.training.evaluation.measures import psnr
+from relume.training.pairs import HELD_OUT, TRAIN
+from relume.training.scenes import furniture
+from relume.training.upscaling.clips import GAME, STILL, VIDEO, ClipSet, floats
+from relume.training.upscaling.scenes import finished
+from relume.training.upscaling.scenes.film import Seen, Shot, centres, film, jitters, with_trails
+from relume.training.upscaling.scenes.generate import generate
+from relume.training.upscaling.scenes.layers import layers
+from relume.training.upscaling.scenes.plates import Plate
+from relume.training.upscaling.scenes.stage import Stage
+
+pytestmark = pytest.mark.xdist_group("clips")
+NUDGES = np.array([(0, 0), (0.2, 0), (-0.2, 0), (0, 0.2), (0, -0.2)], np.float32)
+
+
+@pytest.fixture(scope="module")
+def assets(tmp_path_factory):
+    return write_library(tmp_path_factory.mktemp("assets"))
+
+
+@pytest.fixture(scope="module")
+def clips(tmp_path_factory, assets):
+    folder = tmp_path_factory.mktemp("clips")
+    sources = ["--assets", assets, "--photos", assets]
+    small = ["--scenes", 2, "--views", 1, "--size", 32, "--threads", 1]
+    run = relume_command("pairs", "--kind", "upscaler", "-o", folder, *sources, *small)
+    assert run.returncode == 0, run.stderr
+    return ClipSet.open(folder)
+
+
+@pytest.fixture(scope="module")
+def stage(assets):
+    return Stage(np.random.default_rng(1), furniture.catalogue(assets))
+
+
+def again(folder, assets, **changes):
+    def here(function, count, _):
+        return contextlib.nullcontext(map(function, range(count)))
+
+    options = {"scenes": 2, "views": 1, "size": 32, "seed": 0} | changes
+    generate(folder, assets=assets, photos=assets, spread=here, progress=lambda *_: None, **options)
+
+
+def read(picture, points):
+    """Pixel p has its centre at p + 0.5."""
+    places = (points - 0.5).astype(np.float32)
+    return cv2.remap(floats(picture), places, None, cv2.INTER_LINEAR, None, cv2.BORDER_REPLICATE)
+
+
+def best_nudge(clip, back):
+    """Where the render's pixels are best found in the target of `back` (0 or 1) frames before."""
+    errors = np.zeros(len(NUDGES))
+    for n in range(1, len(clip.colour)):
+        points = centres(clip.colour.shape[1]) - clip.jitter[n] + back * floats(clip.motion[n])
+        for index, nudge in enumerate(NUDGES):
+            found = read(clip.target[n - back], (points + nudge) * clip.factor)
+            errors[index] += np.sqrt(np.abs(found - floats(clip.colour[n]))[4:-4, 4:-4]).mean()
+    return tuple(NUDGES[errors.argmin()])
+
+
+@pytest.mark.parametrize(("factor", "props", "hdr"), [(2, 0, False), (1.5, 2, True)])
+def test_jitter_and_motion_line_a_scenes_frames_up(stage, factor, props, hdr):
+    rng, shot = np.random.default_rng(4), Shot(40, factor, 4)
+    clip = film(rng, stage.take(rng, shot, moving=True, props=props), shot, hdr=hdr)
+    assert (clip.hdr, clip.factor) == (hdr, factor)
+    assert best_nudge(clip, 0) == best_nudge(clip, 1) == (0, 0)
+    assert np.abs(clip.motion[1:]).mean() > 0.2
+
+
+def test_props_move_on_their_own_and_in_front_of_a_still_scene(stage):
+    rng, shot = np.random.default_rng(0), Shot(40, 2, 4)
+    take, points = stage.take(rng, shot, moving=False, props=3), centres(80)
+    seen, bare = take.seen(2, points, 1), replace(take, flights={}).seen(2, points, 1)
+    assert 0.02 < seen.moving.mean() < 0.9
+    assert (seen.depth < bare.depth)[seen.moving].all()
+    assert np.abs(seen.earlier[0] - points)[~seen.moving].max() < 0.01
+    before = take.seen(1, seen.earlier[0].astype(np.float32), 0)
+    assert (
+        before.moving[seen.moving].mean()
+        > 0.97
+        > take.seen(1, points, 0).moving[seen.moving].mean()
+    )
+
+
+@pytest.mark.parametrize("factor", [1, 2, 3])
+def test_jitter_and_motion_line_flat_layers_up(factor):
+    rng, shot = np.random.default_rng(factor), Shot(40, factor, 4)
+    plate = Plate(floats(scenery(300, 300)), 1)
+    clip = film(rng, layers(rng, plate, [plate], shot), shot, hdr=False)
+    assert np.abs(clip.motion).max() > 0.2
+    assert best_nudge(clip, 0) == best_nudge(clip, 1) == (0, 0)
+
+
+def test_jitter_is_haltons_cycle():
+    cycle = jitters(np.random.default_rng(0), Shot(32, 2, 33))
+    assert len(np.unique(cycle, axis=0)) == 32
+    assert np.abs(cycle).max() < 0.5
+    assert np.isclose(cycle, [0, -1 / 6]).all(1).any()
+
+
+class SlidingBar:
+    """White, 10 pixels wide, and going right by 3 a frame over black."""
+
+    def colour(self, frame, points):
+        return np.dstack([self.seen(frame, points, 0).moving.astype(np.float32)] * 3)
+
+    def seen(self, frame, points, back):
+        bar = np.abs(points[..., 0] - 5 - 3 * frame) < 5
+        steps = bar[..., None] * np.array([3, 0])
+        return Seen(2.0 - bar, bar, [points - steps * (age + 1) for age in range(back)])
+
+
+def test_trails_are_where_an_object_was_in_the_last_four_frames():
+    world = SlidingBar()
+    clip = with_trails(film(np.random.default_rng(0), world, Shot(32, 2, 7), hdr=False), world)
+    assert np.array_equal(np.unique(clip.motion[6].reshape(-1, 2), axis=0), [[-1.5, 0], [0, 0]])
+    assert np.flatnonzero(clip.trails[6, 0]).tolist() == list(range(6, 18))
+    assert (clip.ghost[clip.trails] == 255).all()
+    assert not clip.target[clip.trails].any()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_finished_video_is_compressed_and_has_estimated_motion(seed):
+    wide = scenery(200, 128)
+    target = np.array([wide[:, 4 * n : 4 * n + 128] for n in range(6)])
+    clip = finished.video(np.random.default_rng(seed), target, 64)
+    clean = cv2.resize(target[3], (64, 64), interpolation=cv2.INTER_AREA)
+    assert 22 < psnr(floats(clip.colour[3]), floats(clean)) < 40
+    assert np.median(floats(clip.motion[1:]), (0, 1, 2)) == pytest.approx([2, 0], abs=0.1)
+    assert not clip.jitter.any()
+
+
+def test_a_set_has_every_kind_and_credits_its_sources(clips):
+    train, held_out = clips.load(TRAIN), clips.load(HELD_OUT)
+    assert {c.kind for c in train.values()} == {c.kind for c in held_out.values()}
+    assert {c.kind for c in train.values()} == {GAME, VIDEO, STILL}
+    assert {name[:5] for name in held_out} == {"00000"} != {name[:5] for name in train}
+    assert held_out["00000-00-game"].trails.shape == (20, 96, 96)
+    assert {source["licence"] for source in clips.sources} == {"CC0-1.0", "public domain"}
+    assert "Photograph: astronaut (public domain), by NASA" in clips.credits
+
+
+def test_a_set_resumes_with_the_same_clips_and_never_mixes(tmp_path, clips, assets, monkeypatch):
+    used, load = [], furniture.load
+    monkeypatch.setattr(furniture, "load", lambda item: used.append(item) or load(item))
+    copy = ClipSet.open(shutil.copytree(clips.folder, tmp_path / "copy"))
+    copy.path(TRAIN, "00001-00-video").unlink()
+    kept = copy.path(HELD_OUT, "00000-00-game").stat().st_ino
+    again(copy.folder, assets)
+    assert copy.path(HELD_OUT, "00000-00-game").stat().st_ino == kept
+    assert {item.held_out for item in used} == {False}
+    for name in clips.names(TRAIN):
+        assert copy.path(TRAIN, name).read_bytes() == clips.path(TRAIN, name).read_bytes(), name
+    for folder, changes, cause in (
+        (copy.folder, {"seed": 1}, "other settings"),
+        (shutil.copytree(FIXTURES / "pairs-v2", tmp_path / "pairs"), {}, "holds pairs"),
+        (tmp_path / "new", {"size": 36}, "multiple of 8"),
+    ):
+        with pytest.raises(RelumeError, match=cause):
+            again(folder, assets, **changes)
+
+
+def test_the_stored_clip_set_still_opens():
+    stored = ClipSet.open(FIXTURES / "clips-v1")
+    game, hdr = stored.read(HELD_OUT, "game"), stored.read(TRAIN, "game")
+    assert (game.colour.shape, game.factor, len(game.layers)) == ((12, 32, 32, 3), 2, 7)
+    assert (hdr.hdr, hdr.factor) == (True, 1.5)
+    assert best_nudge(game, 0) == best_nudge(game, 1) == (0, 0)
+    assert "CC0" in stored.credits[0]
+
+
+def test_every_bad_clip_is_named_at_once(tmp_path):
+    good = ClipSet.open(FIXTURES / "clips-v1").read(TRAIN, "game")
+    clips = ClipSet(tmp_path, {}, [])
+    faults = {
+        "lacks depth": {"depth": None},
+        "lacks ghost": {"trails": np.zeros(good.target.shape[:3], bool)},
+        "has motion of float16 [2, 16, 32, 2], not": {"motion": good.motion[:, ::2]},
+        "has target of float16 [1, 48, 48, 3], not": {"target": good.target[:1]},
+        "has NaN or infinity in its depth": {"depth": good.depth * np.nan},
+        "has jitter beyond half": {"jitter": good.jitter + 1},
+        "has targets of 48x40": {"target": good.target[:, :40]},
+        "is of the kind 'film'": {"kind": "film"},
+    }
+    for index, change in enumerate(faults.values()):
+        clips.write(TRAIN, str(index), replace(good, **change))
+    clips.write(TRAIN, "good", good)
+    clips.path(TRAIN, "cut").write_bytes(clips.path(TRAIN, "good").read_bytes()[:900])
+    clips.list_scene(TRAIN, "scene", ["good", "lost"])
+    with pytest.raises(RelumeError) as error:
+        clips.load(TRAIN)
+    for name, fault in [*enumerate(faults), ("cut", "is not a readable"), ("lost", "is missing")]:
+        assert f"{name}.safetensors {fault}" in str(error.value)
+    assert "good" not in str(error.value)
+    with pytest.raises(RelumeError, match="holds no clips"):
+        clips.load(HELD_OUT)
+
+
+@pytest.mark.parametrize(
+    ("change", "cure"),
+    [({"version": 2}, "Upgrade"), ({"sources": [{}]}, "--kind"), ({"settings": 3}, "--kind")],
+)
+def test_a_bad_manifest_is_explained(tmp_path, change, cure):
+    manifest = json.loads((FIXTURES / "clips-v1" / "clips.json").read_text())
+    (tmp_path / "clips.json").write_text(json.dumps(manifest | change))
+    with pytest.raises(RelumeError, match=cure):
+        ClipSet.open(tmp_path)
+
+
+@settings(max_examples=100, deadline=None, derandomize=True)
+@given(place=st.integers(0, 400), byte=st.integers(0, 255))
+def test_a_damaged_header_is_read_or_refused(tmp_path_factory, place, byte):
+    data = bytearray(ClipSet.open(FIXTURES / "clips-v1").path(TRAIN, "game").read_bytes())
+    data[place] = byte
+    clips = ClipSet(tmp_path_factory.getbasetemp() / "damaged-clips", {}, [])
+    (clips.folder / TRAIN).mkdir(parents=True, exist_ok=True)
+    clips.path(TRAIN, "game").write_bytes(data)
+    with contextlib.suppress(RelumeError):
+        assert clips.read(TRAIN, "game").colour.shape == (2, 32, 32, 3)
