@@ -22,7 +22,8 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 nanobind_add_module(_kernels NOMINSIZE
-  native/module.cpp native/network.cpp native/pixels.cpp native/cpu.cpp)
+  native/module.cpp native/network.cpp native/pixels.cpp native/cpu.cpp
+  native/upscaler/bindings.cpp)
 target_link_libraries(_kernels PRIVATE Threads::Threads)
 
 set(RELUME_OPTIMISE -O3 CACHE STRING "For tests: -O1 builds the kernels sooner")
@@ -34,6 +35,9 @@ function(add_kernels name)
     list(TRANSFORM options PREPEND "/clang:")
   endif()
   add_library(${name} OBJECT native/kernels.cpp)
+  if(NOT name MATCHES "int8$")
+    target_sources(${name} PRIVATE native/upscaler/kernels.cpp)
+  endif()
   target_compile_definitions(${name} PRIVATE RELUME_ISA=${name})
   target_compile_options(${name} PRIVATE ${options})
   set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)

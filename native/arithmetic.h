@@ -59,6 +59,15 @@ INLINE F exp2(F y) {
 #endif
 }
 
+// For positive, normal u.
+INLINE F ln(F u) {
+  const I exponent = (I(u) - 0x3F3504F3) >> 23;  // leaves a fraction within a factor of √2 of 1
+  const F fraction = F(U(u) - (U(exponent) << 23));
+  const F s = (fraction - 1.f) / (fraction + 1.f), s2 = s * s;
+  const F series = (((2.f / 9 * s2 + 2.f / 7) * s2 + 2.f / 5) * s2 + 2.f / 3) * s2 + 2.f;
+  return s * series + __builtin_convertvector(exponent, F) * 0.69314718f;
+}
+
 // 2^(clamp(alpha * score + beta, low, high) / steps - 15)
 INLINE F clamped_exp(F score, float alpha, float beta, float low, float high, float steps) {
   const F y = score * (alpha / steps) + (beta / steps - 15);

@@ -40,5 +40,6 @@ inline const float* shaped(const std::optional<Input>& array, std::initializer_l
 
 void bind_network(nb::module_& module);
 void bind_pixels(nb::module_& module);
+void bind_upscaler(nb::module_& module);
 
 }  // namespace relume

@@ -68,10 +68,19 @@ constexpr Kernels kKernels{kLevelPack<kFp8>, window<kFp8>, bridge<kFp8>, step<kF
 
 }  // namespace
 
+namespace upscaler {
+extern const Kernels RELUME_ISA;
+}
+#if defined(RELUME_INT8)
+constexpr const upscaler::Kernels* kUpscaler = nullptr;
+#else
+constexpr const upscaler::Kernels* kUpscaler = &upscaler::RELUME_ISA;
+#endif
+
 // An int8 twin has no fp8, and its float kernels stand in that place too.
 #define QUOTED(name) #name
 #define NAME_OF(name) QUOTED(name)
 extern const InstructionSet RELUME_ISA{NAME_OF(RELUME_ISA),    kPack, kByteWeight, kKernels<false>,
-                                       kKernels<!kByteWeight>, kRows};
+                                       kKernels<!kByteWeight>, kRows, kUpscaler};
 
 }  // namespace relume

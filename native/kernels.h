@@ -123,12 +123,17 @@ struct Rows {
                    float* result);
 };
 
+namespace upscaler {
+struct Kernels;
+}
+
 struct InstructionSet {
   const char* name;
   int pack;         // channels per unit of an operand
   int byte_weight;  // if not 0, this is an int8 twin, and that its greatest weight
   Kernels float_kernels, fp8_kernels;
   Rows rows;
+  const upscaler::Kernels* upscaler;  // null in an int8 twin
 };
 
 constexpr Index kFixedScratchRows = 256;

@@ -9,13 +9,7 @@ namespace {
 INLINE U permute(U v) { return (v ^ (v >> (4 + (v >> 28)))) * 0x108EF2D9u; }
 
 // sqrt(-2 ln u) for u in (0, 1]
-INLINE F radius(F u) {
-  const I exponent = (I(u) - 0x3F3504F3) >> 23;  // leaves a fraction within a factor of √2 of 1
-  const F fraction = F(U(u) - (U(exponent) << 23));
-  const F s = (fraction - 1.f) / (fraction + 1.f), s2 = s * s;
-  const F series = (((2.f / 9 * s2 + 2.f / 7) * s2 + 2.f / 5) * s2 + 2.f / 3) * s2 + 2.f;
-  return sqrt(-2.f * (s * series + __builtin_convertvector(exponent, F) * 0.69314718f));
-}
+INLINE F radius(F u) { return sqrt(-2.f * ln(u)); }
 
 // sin(2 pi turns)
 INLINE F sine(F turns) {
@@ -105,14 +99,7 @@ inline void transpose_lanes(const float* first, Index field_width, int patch, fl
       UNROLL for (int i = 0; i < kWidth; ++i) {
         v[i] = load(first + ((t + i) / 4 * field_width + i % 4) * patch * kLanes + lane);
       }
-      UNROLL for (int round = 1; round < kWidth; round *= 2) {
-        F next[kWidth];
-        UNROLL for (int i = 0; i < kWidth / 2; ++i) {
-          next[i] = alternate<1, 0>(v[2 * i], v[2 * i + 1]);
-          next[i + kWidth / 2] = alternate<1, 1>(v[2 * i], v[2 * i + 1]);
-        }
-        UNROLL for (int i = 0; i < kWidth; ++i) v[i] = next[i];
-      }
+      transpose(v);
       UNROLL for (int i = 0; i < kWidth; ++i) store(rows + (lane + i) * kTile + t, v[i]);
     }
   }

@@ -21,4 +21,5 @@ NB_MODULE(_kernels, module) {
   });
   bind_network(module);
   bind_pixels(module);
+  bind_upscaler(module);
 }

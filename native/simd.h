@@ -108,6 +108,42 @@ INLINE F alternate(F a, F b) {
   return alternate<kRun, kFirst>(a, b, std::make_integer_sequence<int, kWidth>{});
 }
 
+INLINE void transpose(F (&v)[kWidth]) {
+  UNROLL for (int round = 1; round < kWidth; round *= 2) {
+    F next[kWidth];
+    UNROLL for (int i = 0; i < kWidth / 2; ++i) {
+      next[i] = alternate<1, 0>(v[2 * i], v[2 * i + 1]);
+      next[i + kWidth / 2] = alternate<1, 1>(v[2 * i], v[2 * i + 1]);
+    }
+    UNROLL for (int i = 0; i < kWidth; ++i) v[i] = next[i];
+  }
+}
+
+// p[index % kWidth] in each lane.
+INLINE F pick(const float* p, I index) {
+#if defined(__AVX512F__)
+  return _mm512_permutexvar_ps(__m512i(index), load(p));
+#elif defined(__AVX2__)
+  return _mm256_permutevar8x32_ps(load(p), __m256i(index));
+#elif defined(RELUME_NEON)
+  return F(vqtbl1q_u8(uint8x16_t(load(p)), uint8x16_t((index & 3) * 0x04040404 + 0x03020100)));
+#else
+  return F{p[index[0] & 3], p[index[1] & 3], p[index[2] & 3], p[index[3] & 3]};
+#endif
+}
+
+// A bit for each lane of a comparison.
+INLINE unsigned lane_bits(I mask) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask(__m512i(mask));
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(F(mask));
+#else
+  mask &= I{1, 2, 4, 8};
+  return mask[0] | mask[1] | mask[2] | mask[3];
+#endif
+}
+
 // Tokens t... of a fine quad, from the 2x2 tokens at `corner` in a coarse quad's row.
 INLINE F repeat_2x2(const float* row, int corner, int t) {
 #if defined(__AVX512F__)

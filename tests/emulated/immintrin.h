@@ -69,4 +69,10 @@ INTRINSIC __m512i _mm512_dpbusd_epi32(__m512i sum, __m512i a, __m512i b) {
   return sum;
 }
 
+INTRINSIC uint16_t _mm512_movepi32_mask(__m512i a) {
+  uint16_t mask = 0;
+  for (int i = 0; i < 16; ++i) mask |= (a[i] < 0) << i;
+  return mask;
+}
+
 static inline void _mm256_storeu_si256(__m256i* to, __m256i v) { __builtin_memcpy(to, &v, 32); }

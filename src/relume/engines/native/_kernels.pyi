@@ -5,6 +5,11 @@ from relume.arrays import Array
 PANEL: int
 BYTE_PACK: int
 CODE_PACK: int
+PREDICTIONS: int
+DETAIL_OUTPUTS: int
+SAMPLE_PLANES: int
+MARGIN: int
+EDGE: int
 
 Kind = Enum("Kind", ["window", "global", "bridge"])
 Ffn = Enum("Ffn", ["dense", "expert", "split"])
@@ -70,6 +75,55 @@ class Runner:
         self, pool: Pool, weights: Array, source: Array, result: Array, to_level: bool
     ) -> None: ...
 
+class UpscalerBlock:
+    def __init__(
+        self,
+        pack: int,
+        width: int,
+        heads: int,
+        inputs: int,
+        outputs: int,
+        weights: dict[str, Array],
+        /,
+    ) -> None: ...
+
+class UpscalerDetail:
+    def __init__(self, pack: int, weights: dict[str, Array], /) -> None: ...
+
+class UpscalerFrame:
+    def __init__(
+        self,
+        colour: Array,
+        motion: Array | None,
+        depth: Array | None,
+        size: tuple[int, int],
+        hdr: bool,
+        reset: bool,
+        jitter: tuple[float, float],
+        old_jitter: tuple[float, float],
+        exposure: float,
+        old_exposure: float,
+        buffers: dict[str, Array],
+    ) -> None: ...
+
+class UpscalerStages:
+    def __init__(self, instruction_set: InstructionSet, /) -> None: ...
+    def brightness(self, pool: Pool, colour: Array, /) -> float: ...
+    def inputs(self, pool: Pool, frame: UpscalerFrame, /) -> None: ...
+    def block(
+        self,
+        pool: Pool,
+        block: UpscalerBlock,
+        source: Array,
+        target: Array,
+        grid: tuple[int, int],
+        shifts: tuple[int, int],
+        skip: Array | None,
+    ) -> None: ...
+    def head(self, pool: Pool, frame: UpscalerFrame, detail: UpscalerDetail | None) -> None: ...
+    def canvas(self, pool: Pool, frame: UpscalerFrame, /) -> None: ...
+
+def stride_for(width: int, /) -> int: ...
 def usable_instruction_sets() -> list[InstructionSet]: ...
 def int8_twin(isa: InstructionSet, /) -> InstructionSet | None: ...
 def pack_codes(pool: Pool, codes: Array, packed: Array, pack: int) -> None: ...

@@ -9,6 +9,7 @@ from relume.engines.native import _kernels
 from relume.engines.native.buffers import Buffers, level_pack
 from relume.engines.native.packing import pack_block
 from relume.engines.native.recycling import Recycler
+from relume.engines.native.team import Team
 from relume.errors import RelumeError
 from relume.network.geometry import field_size
 from relume.network.layout import HEAD_VALUES
@@ -43,13 +44,6 @@ def _int8_set(model: Model) -> _kernels.InstructionSet:
     )
 
 
-def _start_threads(threads: int) -> _kernels.Pool:
-    try:
-        return _kernels.Pool(threads)
-    except (RuntimeError, MemoryError) as error:
-        raise RelumeError(f"Cannot start {threads} threads ({error}). Ask for fewer.") from error
-
-
 class NativeEngine(Engine):
     backend, device = "native", "cpu"
 
@@ -58,10 +52,10 @@ class NativeEngine(Engine):
         self.isa = _int8_set(model) if precision == "int8" else instruction_set()
         rounding: Precision = "fp8" if precision == "fp8" else "float"
         self._runner = _kernels.Runner(self.isa, precision == "fp8")
-        self._pool, self._process = _start_threads(threads), os.getpid()
+        self._team = Team(threads)
         with enough_memory(f"the weights of {model.name}", "Choose a smaller model"):
             self._blocks = [
-                pack_block(model, block, rounding, self.isa, self._pool)
+                pack_block(model, block, rounding, self.isa, self.pool)
                 for block in blocks_of(model.layout)
             ]
         self._buffers: Buffers | None = None
@@ -70,9 +64,7 @@ class NativeEngine(Engine):
 
     @property
     def pool(self) -> _kernels.Pool:
-        if self._process != os.getpid():  # a forked process inherits no threads
-            self._pool, self._process = _start_threads(self.threads), os.getpid()
-        return self._pool
+        return self._team.pool
 
     def run_frame(self, frame: FrameInputs) -> Array:
         """The head of a frame's whole field. The lanes are made window by window."""

@@ -36,7 +36,7 @@ def _room_for(matrices: Array, pack: int) -> Array:
     return aligned((count, outputs // _kernels.PANEL, inputs // pack, _kernels.PANEL))
 
 
-def _matrices(values: Array, pack: int) -> Array:
+def pack_matrices(values: Array, pack: int) -> Array:
     values = values.reshape(-1, *values.shape[-2:])
     packed = _room_for(values, pack)
     _kernels.pack_matrices(values, packed, pack)
@@ -85,9 +85,9 @@ def pack_block(
         if name in _INNER_MATRICES and isa.byte_weight:
             packed[name] = _bytes(values, isa.byte_weight)
         elif name in FP8_MATRICES:
-            packed[name] = _matrices(values, pack)
+            packed[name] = pack_matrices(values, pack)
         elif name in ("adapter", "head"):
-            packed[name] = _matrices(values, 1)
+            packed[name] = pack_matrices(values, 1)
         elif name == "prior":
             packed[name] = aligned(values.shape)
             packed[name][:] = values.mT

@@ -1,0 +1,1 @@
+"""The upscaler on the CPU kernels of native/upscaler. Python owns their memory."""
