@@ -1,0 +1,44 @@
+"""Makes the figures of the training kernels in docs/training.md, on one thread."""
+
+import functools
+import sys
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from relume.bench.timing import best_seconds
+from relume.cli.train import _keep_freed_memory
+from relume.engines.torch.network import Network
+from relume.network.layout import LANES
+from relume.training.fused import FusedBlock
+from relume.training.parameters import trainable_network
+from relume.training.recipe import LAYOUTS, RECIPES
+
+
+def both_passes(network: Callable[[Tensor], Tensor], lanes: Tensor) -> None:
+    torch.autograd.backward(network(lanes).square().mean())
+
+
+def main() -> None:
+    _keep_freed_memory()
+    torch.set_num_threads(1)
+    recipe, layout = RECIPES["default"], LAYOUTS["default"]
+    lanes = 0.05 * torch.randn(recipe.batch, recipe.crop, recipe.crop, LANES)
+    plain: Network = trainable_network(layout, None, fp8=False)
+    networks: dict[str, Callable[[Tensor], Tensor]] = {
+        "kernels": trainable_network(layout, None, fp8=False, module=FusedBlock),
+        "PyTorch": plain,
+    }
+    if "--no-compile" not in sys.argv:
+        networks["torch.compile"] = torch.compile(plain, dynamic=False)
+    seconds = {
+        name: best_seconds(functools.partial(both_passes, network, lanes), 4)
+        for name, network in networks.items()
+    }
+    for name, taken in seconds.items():
+        print(f"{name}: {taken:.2f} s, {taken / seconds['kernels']:.2f} times the kernels")
+
+
+if __name__ == "__main__":
+    main()
