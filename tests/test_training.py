@@ -189,7 +189,7 @@ def test_stored_checkpoints_still_resume(version):
         assert abs(restored["blocks.3.head"]).max() > 0.01
 
 
-STORED_V3 = replace(TINY, steps=50, average=0.9, probes=2, lamps=0.5)
+STORED_V3 = replace(TINY, steps=50, average=0.9, lamps=0.5)
 
 
 @pytest.mark.parametrize(("version", "stored"), [(2, "default"), (3, "default-2")])

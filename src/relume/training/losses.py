@@ -58,11 +58,7 @@ def energy(edit: Tensor, wanted: Tensor) -> Tensor:
     return torch.stack(bands).mean()
 
 
-def guidance(guesses: list[Tensor], guides: Tensor, guided: Tensor) -> Tensor:
-    """Normals and occlusion, as read from inner layers."""
-    weights, total = guided * guides.new_tensor([1, 1, 1, 3]), guides.new_zeros(())
-    for guess in reversed(guesses):  # the finest first
-        if guess.numel():  # a small crop may not fill one coarse token
-            guides = _shrink(guides, guides.shape[1] // guess.shape[1])
-            total = total + (weights * (guess - guides).abs()).mean()
-    return total
+def guidance(guess: Tensor, guides: Tensor, guided: Tensor) -> Tensor:
+    """Normals and occlusion, as read from an inner layer."""
+    error = guess - _shrink(guides, guides.shape[1] // guess.shape[1])
+    return (guided * error.abs() * error.new_tensor([1, 1, 1, 3])).mean()

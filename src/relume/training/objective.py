@@ -12,7 +12,7 @@ from relume.training.critic import Critic, disguise
 from relume.training.features import DinoDistance
 from relume.training.recipe import Recipe
 
-Forward = Callable[[Tensor], tuple[Tensor, list[Tensor], Tensor]]
+Forward = Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]
 Terms = dict[str, Tensor]
 
 
@@ -35,7 +35,7 @@ class Objective:
         history, drift = moved[..., :3] * crops["gain"], target - moved[..., 3:] * crops["gain"]
         confidence = inside * crops["trust"]
         lanes = recurrence.with_history(crops["lanes"], history, confidence)
-        head, guesses, overflow = self._forward(lanes)
+        head, guess, overflow = self._forward(lanes)
         output = recurrence.picture(_planar(head), colour, history, recipe.blend_scale * confidence)
         terms = {
             "reconstruction": losses.reconstruction(
@@ -43,7 +43,7 @@ class Objective:
             ),
             "steady": recipe.steady
             * losses.steadiness(output, history, drift.detach(), confidence),
-            "guides": recipe.guides * losses.guidance(guesses, crops["guides"], crops["guided"]),
+            "guides": recipe.guides * losses.guidance(guess, crops["guides"], crops["guided"]),
             "overflow": overflow,
         }
         if recipe.grid:

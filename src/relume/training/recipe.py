@@ -15,7 +15,6 @@ _COUNTS = {
     "crop": (16, 4096),
     "large_batch": (0, 4096),
     "frames": (1, 16),
-    "probes": (1, 8),
     "seed": (0, 2**32 - 1),
 }
 _WEIGHTS = ("steady", "guides", "grid", "energy", "features", "adversarial")
@@ -49,7 +48,6 @@ class Recipe:
     adversarial: float = 0.0
     anchor: float = 0.1
     lamps: float = 0.0
-    probes: int = 1
 
     def __post_init__(self) -> None:
         for name, (least, most) in _COUNTS.items():
@@ -93,7 +91,7 @@ def _ours(*levels: tuple[int, int]) -> Layout:
 
 
 LAYOUTS = {
-    "default": _ours((32, 2), (64, 3), (96, 2), (128, 1)),
+    "default": _ours((32, 2), (64, 2), (96, 2), (128, 1)),
     "fast": _ours((32, 1), (64, 1), (96, 1), (128, 1)),
     "tiny": _ours((32, 1)),
     "nvidia-71": NVIDIA_71,
@@ -105,14 +103,14 @@ _DEFAULT = Recipe(
     batch=4,
     crop=192,
     large_batch=0,
+    learning_rate=7e-4,
     blend_scale=0.85,
     average=0.998,
     frames=3,
     steady=2.0,
-    guides=0.03,
-    probes=3,
+    guides=0.02,
     grid=0.01,
-    energy=1.2,
+    energy=1.5,
     lamps=0.35,
 )
 _TUNE = replace(_DEFAULT, layout=None, start="default", steps=1000, learning_rate=5e-4)

@@ -59,10 +59,10 @@ class Run:
         native = device.type == "cpu" and not fp8 and fused.covers(layout)
         module = fused.FusedBlock if native else BlockModule
         network = parameters.trainable_network(layout, start, fp8=fp8, module=module)
-        self._student = student = Student(network, fp8=fp8, probes=recipe.probes).to(device)
+        self._student = student = Student(network, fp8=fp8).to(device)
         bf16 = cpu_has_bf16() if device.type == "cpu" else device.type in ("cuda", "xpu")
 
-        def forward(lanes: Tensor) -> tuple[Tensor, list[Tensor], Tensor]:
+        def forward(lanes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             with torch.autocast(device.type, torch.bfloat16, enabled=bf16 and not native):
                 return student(lanes)
 
@@ -74,7 +74,7 @@ class Run:
             n: p.detach().clone() for n, p in network.named_parameters() if recipe.average
         }
         self.state = network.state_dict(keep_vars=True)  # all that a checkpoint holds
-        self.state |= student.probes.state_dict(keep_vars=True)
+        self.state |= student.probe.state_dict(prefix="probe.", keep_vars=True)
         self.state |= {f"average.{name}": mean for name, mean in self._means.items()}
         if critic := self._objective.critic:
             self.state |= critic.state_dict(prefix="critic.", keep_vars=True)
