@@ -75,3 +75,4 @@ install(TARGETS _kernels LIBRARY DESTINATION relume/engines/native)
 
 add_subdirectory(native/exact)
 add_subdirectory(native/learning)
+add_subdirectory(native/unrolling)

@@ -1,10 +1,12 @@
 """`relume train`"""
 
 import ctypes
+import os
 import platform
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, NamedTuple
 
 from cyclopts import Parameter
 
@@ -21,6 +23,48 @@ def _keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
             ctypes.CDLL(None).mallopt(option, 2**31 - 1)
+
+
+class _Kind(NamedTuple):
+    """What differs between training a renderer and training an upscaler."""
+
+    load_recipe: Callable[[str], Any]
+    open_set: Callable[[Path], Any]
+    train: Callable[..., Any]
+    save: Callable[[Any, Path], None]
+
+
+def _renderer(eager: bool) -> _Kind:
+    from relume.training.pairs import PairSet
+    from relume.training.recipe_file import load_recipe
+    from relume.weights.store import save
+
+    def run(*arguments: Any, **keywords: Any) -> Any:
+        from relume.training import loop
+
+        return loop.train(*arguments, **keywords, compiled=not eager)
+
+    return _Kind(load_recipe, PairSet.open, run, save)
+
+
+def _upscaler() -> _Kind:
+    require("torch", "torch")
+    from relume.training.upscaling import clips, recipe, run
+    from relume.upscaler.store import save
+
+    return _Kind(recipe.load_recipe, clips.ClipSet.open, run.train, save)
+
+
+def _kind_of(folders: list[Path], eager: bool) -> _Kind:
+    from relume.training.upscaling.clips import MANIFEST
+
+    clip_sets = [folder for folder in folders if os.path.exists(folder / MANIFEST)]  # noqa: PTH110
+    if clip_sets and (others := [folder for folder in folders if folder not in clip_sets]):
+        raise RelumeError(
+            f"{clip_sets[0]} holds clips for an upscaler, and {others[0]} does not. Give folders "
+            "of one kind."
+        )
+    return _upscaler() if clip_sets else _renderer(eager)
 
 
 def train(
@@ -42,23 +86,22 @@ def train(
 
     Args:
         pairs: A folder made by `relume pairs`, or your own with input/ and target/ or photos/.
+            Clips, from `relume pairs --kind upscaler`, train an upscaler.
         more: More such folders.
         output: The model to write, NAME.safetensors. Beside it go NAME.checkpoint and NAME.logs.
         recipe: default, fast, tune, look, tiny, or a TOML file. By default tune with --from.
+            For clips: default, tune, tiny, or a TOML file.
         start: A shipped model's name, or any file of weights, to start from.
         steps: Instead of the recipe's number of steps.
         seed: Decides the first weights and every batch.
         device: auto, cpu, or a PyTorch device such as cuda.
         eager: Do without torch.compile, which needs a C++ compiler and minutes to start. Our own
-            layouts never use it on a CPU.
+            layouts never use it on a CPU, and upscalers never do.
         resume: Continue an interrupted run.
         overwrite: Replace the model, and any interrupted run.
     """
-    from relume.training.pairs import PairSet
-    from relume.training.recipe_file import load_recipe
-    from relume.weights import store
-
-    settings = load_recipe(recipe or ("tune" if start else "default"))
+    kind = _kind_of([pairs, *more], eager)
+    settings = kind.load_recipe(recipe or ("tune" if start else "default"))
     settings = replace(
         settings,
         start=start or settings.start,
@@ -75,15 +118,15 @@ def train(
         )
     if resume and not state.exists():
         console.say(f"There is no {state} to resume, so training starts afresh.")
-    sets = [PairSet.open(folder) for folder in (pairs, *more)]
+    sets = [kind.open_set(folder) for folder in (pairs, *more)]
     require("torch", "torch")
     from relume.engines.torch.engine import using_threads
-    from relume.training import loop, team
+    from relume.training import team
 
     _keep_freed_memory()
     with team.join(device) as peers, console.progress("Steps") as progress:
         with using_threads(threads or max(1, usable_cores() // peers.size)):
-            model = loop.train(
+            model = kind.train(
                 sets,
                 settings,
                 team=peers,
@@ -91,11 +134,10 @@ def train(
                 state=state,
                 logs=output.with_suffix(".logs"),
                 resume=resume and state.exists(),
-                compiled=not eager,
                 progress=progress if peers.leads else lambda *_: None,
             )
         if not peers.leads:
             return
-    store.save(model, output)
+    kind.save(model, output)
     state.unlink(missing_ok=True)
     console.say(f"Wrote {output}, trained on {peers.device}. Score it with `relume eval`.")

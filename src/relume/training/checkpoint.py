@@ -24,7 +24,7 @@ _READABLE = [str(version) for version in range(1, VERSION + 1)]
 
 def save(
     path: Path,
-    recipe: Recipe,
+    recipe: Any,  # a dataclass
     step: int,
     state: Mapping[str, Tensor],
     optimisers: Sequence[Optimizer],
@@ -74,13 +74,23 @@ def recipe_of(path: Path, wanted: Recipe) -> Recipe:
         wanted = replace(stored, seed=wanted.seed, steps=wanted.steps)
     # `default` still means the model that it meant when the run began.
     wanted = wanted.pinned({n.rpartition("-")[0]: n for n in (stored.start, stored.teacher) if n})
-    same = replace(wanted, steps=stored.steps)
-    if changed := [f"{k} {v}" for k, v in asdict(stored).items() if v != asdict(same)[k]]:
+    _check_same(path, asdict(stored), asdict(wanted))
+    return wanted
+
+
+def check_recipe(path: Path, wanted: Any) -> None:
+    """For an upscaler's run, of which only the steps may change."""
+    with _opened(path) as file:
+        stored = dict(json.loads(file.metadata()["recipe"]))
+    _check_same(path, stored, json.loads(json.dumps(asdict(wanted))))
+
+
+def _check_same(path: Path, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
+    if changed := [f"{k} {v}" for k, v in stored.items() if k != "steps" and v != wanted.get(k)]:
         raise RelumeError(
             f"{path} is from a run with {', '.join(changed)}. Repeat that run's options, or start "
             "afresh with --overwrite."
         )
-    return wanted
 
 
 def restore(path: Path, state: Mapping[str, Tensor], optimisers: Sequence[Optimizer]) -> int:

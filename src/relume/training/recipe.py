@@ -22,6 +22,17 @@ _AMOUNTS = {"learning_rate": 1, "blend_scale": 1, "average": 0.99999, "anchor": 
 _AMOUNTS |= dict.fromkeys(_WEIGHTS, 1000)
 
 
+def check_numbers(
+    recipe: object, counts: Mapping[str, tuple[int, int]], amounts: Mapping[str, float]
+) -> None:
+    for name, (least, most) in counts.items():
+        if type(value := getattr(recipe, name)) is not int or not least <= value <= most:
+            raise RelumeError(f"{name} is {value!r}. Give a whole number from {least} to {most}.")
+    for name, greatest in amounts.items():
+        if type(value := getattr(recipe, name)) not in (int, float) or not 0 <= value <= greatest:
+            raise RelumeError(f"{name} is {value!r}. Give a number from 0 to {greatest}.")
+
+
 @dataclass(frozen=True)
 class Recipe:
     """The defaults are what a checkpoint means when it lacks a key, so they never change."""
@@ -50,14 +61,7 @@ class Recipe:
     lamps: float = 0.0
 
     def __post_init__(self) -> None:
-        for name, (least, most) in _COUNTS.items():
-            if type(value := getattr(self, name)) is not int or not least <= value <= most:
-                raise RelumeError(
-                    f"{name} is {value!r}. Give a whole number from {least} to {most}."
-                )
-        for name, greatest in _AMOUNTS.items():
-            if type(value := getattr(self, name)) not in (int, float) or not 0 <= value <= greatest:
-                raise RelumeError(f"{name} is {value!r}. Give a number from 0 to {greatest}.")
+        check_numbers(self, _COUNTS, _AMOUNTS)
         for name in ("start", "teacher", "feature_model"):
             if not isinstance(value := getattr(self, name), str | None):
                 raise RelumeError(f"{name} is {value!r}. Give a name or a path, in quotes.")

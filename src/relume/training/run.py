@@ -1,6 +1,5 @@
 """Everything that a training run learns, and one step of learning it."""
 
-import math
 import os
 import shutil
 
@@ -15,6 +14,7 @@ from relume.errors import RelumeError
 from relume.network.plan import FP8_MATRICES
 from relume.training import fused, parameters
 from relume.training.critic import disguise
+from relume.training.descent import descend, follow
 from relume.training.muon import Muon
 from relume.training.objective import Forward, Objective, Terms
 from relume.training.recipe import Recipe
@@ -81,18 +81,6 @@ class Run:
             adam = torch.optim.Adam(critic.parameters(), _CRITIC_RATE, (0.5, 0.99), fused=True)
             self.optimisers.append(adam)
 
-    def _descend(self, step: int, loss: Tensor, learner: nn.Module, by: list[Optimizer]) -> None:
-        learner.zero_grad()
-        torch.autograd.backward(loss, inputs=list(learner.parameters()))
-        self._team.average_gradients(learner)
-        if not math.isfinite(torch.nn.utils.clip_grad_norm_(learner.parameters(), 0.5)):
-            raise RelumeError(
-                f"Training diverged at step {step}. Lower the recipe's learning_rate, or try "
-                "another --seed."
-            )
-        for optimiser in by:
-            optimiser.step()
-
     def learn(self, step: int, sampler: Sampler) -> tuple[Terms, Tensor, Tensor]:
         """Returns the loss's terms, the last frame's colour, and its output and target."""
         recipe, device = self._recipe, self._team.device
@@ -104,13 +92,12 @@ class Run:
         for optimiser in self.optimisers[:2]:
             optimiser.param_groups[0]["lr"] = recipe.learning_rate * recipe.rate(step)
         loss = torch.stack(list(terms.values())).sum()
-        self._descend(step, loss, self._student, self.optimisers[:2])
+        descend(step, loss, self._student, self.optimisers[:2], self._team)
         if critic := self._objective.critic:
             photos = torch.from_numpy(sampler.photos(rng, *past.shape[:2])).to(device)
             terms["critic"] = critic.own_loss(disguise(rng, photos), disguise(rng, past[..., :3]))
-            self._descend(step, terms["critic"], critic, self.optimisers[2:])
-        for name, mean in self._means.items():  # early on, it reaches back a tenth of the run
-            mean.lerp_(self.state[name].detach(), max(1 - recipe.average, 10 / (step + 10)))
+            descend(step, terms["critic"], critic, self.optimisers[2:], self._team)
+        follow(step, self._means, self.state, recipe.average)
         return terms, frames[-1]["colour"], past
 
     def finish(self, name: str, credits: list[str]) -> Model:
