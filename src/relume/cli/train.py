@@ -1,7 +1,6 @@
 """`relume train`"""
 
 import ctypes
-import os
 import platform
 from collections.abc import Callable
 from dataclasses import replace
@@ -56,9 +55,9 @@ def _upscaler() -> _Kind:
 
 
 def _kind_of(folders: list[Path], eager: bool) -> _Kind:
-    from relume.training.upscaling.clips import MANIFEST
+    from relume.training.upscaling.clips import holds_clips
 
-    clip_sets = [folder for folder in folders if os.path.exists(folder / MANIFEST)]  # noqa: PTH110
+    clip_sets = [folder for folder in folders if holds_clips(folder)]
     if clip_sets and (others := [folder for folder in folders if folder not in clip_sets]):
         raise RelumeError(
             f"{clip_sets[0]} holds clips for an upscaler, and {others[0]} does not. Give folders "

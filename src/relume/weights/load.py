@@ -82,9 +82,9 @@ def _file(path: Path, network: str | None) -> Container:
     raise RelumeError("It is cut short, or not a kind of file that holds weights.")
 
 
-def shipped_models(folder: Path = _SHIPPED) -> dict[str, Path]:
+def shipped_models(folder: Path | None = None) -> dict[str, Path]:
     """By name. A name without its number, such as `default`, stands for the highest."""
-    paths = {path.stem: path for path in folder.glob("*-[0-9]*.safetensors")}
+    paths = {path.stem: path for path in (folder or _SHIPPED).glob("*-[0-9]*.safetensors")}
     oldest_first = sorted(paths, key=lambda name: (len(name), name))
     return paths | {name.rpartition("-")[0]: paths[name] for name in oldest_first}
 

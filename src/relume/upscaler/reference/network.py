@@ -14,7 +14,7 @@ from relume.upscaler.layout import (
     Layout,
 )
 from relume.upscaler.reference.operations import Operations
-from relume.upscaler.reference.tokens import mix_by_table
+from relume.upscaler.reference.tokens import crop, mix_by_table, reflect
 
 Weights = Mapping[str, Tensor]
 
@@ -42,9 +42,13 @@ def run_network(
         return linear(mixed, weights, f"{name}.out")
 
     def run(block: Block, x: Tensor) -> Tensor:
-        x = x + mix(f"{block.name}.attention", x, block.shifts(odd))
-        if layout.table_mixer:
-            x = x + mix(f"{block.name}.mixer", x, block.shifts(odd))
+        shifts = block.shifts(odd)
+        if layout.table_mixer:  # it reads what attention makes of the reflected tokens
+            x = reflect(x, shifts)
+            x = x + mix(f"{block.name}.attention", x, (0, 0))
+            x = crop(x + mix(f"{block.name}.mixer", x, (0, 0)), shifts)
+        else:
+            x = x + mix(f"{block.name}.attention", x, shifts)
         mlp = f"{block.name}.mlp"
         hidden = linear(_normalise(x, weights[f"{mlp}.gain"]), weights, f"{mlp}.up")
         return x + linear(operations.activate(hidden), weights, f"{mlp}.down")

@@ -12,20 +12,28 @@ def activate(z: Tensor) -> Tensor:
     return z * (0.5 + r * (ACT_SLOPE - ACT_CURVE * r.abs()))
 
 
+def reflect(x: Tensor, shifts: tuple[int, int]) -> Tensor:
+    dy, dx = shifts
+    if not (dy or dx):
+        return x
+    return F.pad(x.permute(0, 3, 1, 2), (dx, dx, dy, dy), "reflect").permute(0, 2, 3, 1)
+
+
+def crop(x: Tensor, shifts: tuple[int, int]) -> Tensor:
+    dy, dx = shifts
+    return x[:, dy : x.shape[1] - dy, dx : x.shape[2] - dx]
+
+
 def _to_windows(x: Tensor, shifts: tuple[int, int]) -> Tensor:
     """[B, rows, columns, A D] to [B, windows down, windows across, A, 16, D]."""
-    dy, dx = shifts
-    if dy or dx:
-        x = F.pad(x.permute(0, 3, 1, 2), (dx, dx, dy, dy), "reflect").permute(0, 2, 3, 1)
+    x = reflect(x, shifts)
     x = x.unflatten(3, (-1, HEAD_WIDTH)).unflatten(2, (-1, WINDOW)).unflatten(1, (-1, WINDOW))
     return x.permute(0, 1, 3, 5, 2, 4, 6).flatten(4, 5)
 
 
 def _from_windows(x: Tensor, shifts: tuple[int, int]) -> Tensor:
-    dy, dx = shifts
     x = x.unflatten(4, (WINDOW, WINDOW)).permute(0, 1, 4, 2, 5, 3, 6)
-    x = x.flatten(5).flatten(3, 4).flatten(1, 2)
-    return x[:, dy : x.shape[1] - dy, dx : x.shape[2] - dx]
+    return crop(x.flatten(5).flatten(3, 4).flatten(1, 2), shifts)
 
 
 def mix_by_table(values: Tensor, table: Tensor, shifts: tuple[int, int]) -> Tensor:
