@@ -44,7 +44,7 @@ inline void write_output(const Frame& frame, int y, const Planes& narrow, const 
     const float* taps[kTaps];
     for (int i = 0; i < kTaps; ++i) {
       const int source = clamp(middle_tap(y) - kTaps / 2 + i, 0, frame.now.history.height - 1);
-      taps[i] = row_of(narrow, source % kTaps, c);
+      taps[i] = recent_row(narrow, source, c);
     }
     float* to = row_of(row, 0, c);
     for (int x = 0; x < row.width; x += kWidth) {
@@ -60,14 +60,14 @@ inline void remember(const Frame& frame, int y, const Planes& kept) {
   const Planes &history = frame.now.history, &reduced = frame.now.reduced;
   const bool hdr = frame.hdr;
   for (int c = 0; c < 3; ++c) {
-    const float* from = row_of(kept, y % 2, c);
+    const float* from = recent_row(kept, y, c);
     float* to = row_of(history, y, c);
     for (int x = 0; x < kept.width; x += kWidth) store(to + x, compress(load(from + x), hdr));
   }
   repeat_edges(history, y, 0, 3);
   if (y % 2 == 0 && y + 1 < history.height) return;
   for (int c = 0; c < 3; ++c) {
-    const float *upper = row_of(kept, 0, c), *lower = row_of(kept, y % 2, c);
+    const float *upper = recent_row(kept, y / 2 * 2, c), *lower = recent_row(kept, y, c);
     float* to = row_of(reduced, y / 2, c);
     for (int x = 0; x < reduced.width; x += kWidth) {
       const auto pairs = [&](int at) INLINED { return load(upper + at) + load(lower + at); };
@@ -81,17 +81,26 @@ inline void remember(const Frame& frame, int y, const Planes& kept) {
 inline void run_band(const Frame& frame, Span rows, float* scratch) {
   const Planes& canvas = frame.now.history;
   const int width = canvas.width / 3 * 2, end = rows.first + rows.count, last = canvas.height - 1;
-  const Planes kept = take_planes(scratch, canvas.width, 2, 3),
-               shown = take_planes(scratch, canvas.width, 1, 3),
-               narrow = take_planes(scratch, width, kTaps, 3),
-               output = take_planes(scratch, width, 1, 3);
-  int next = rows.first / 3 * 2;  // output row
-  for (int y = clamp(rows.first - kTaps / 2, 0, last); next < end / 3 * 2; ++y) {
-    blend_row(frame, y, kept, shown);
+  const Planes kept = take_planes(scratch, canvas.width, kTogether + 1, 3);
+  const Planes shown = take_planes(scratch, canvas.width, kTogether, 3);
+  const Planes narrow = take_planes(scratch, width, kTaps, 3);
+  const Planes output = take_planes(scratch, width, 1, 3);
+  static_assert(3 * (2 * kTogether + kTaps + 2) <= kScratchRows);
+  const int top = clamp(rows.first - kTaps / 2, 0, last),
+            bottom = clamp(end - 1 + kTaps / 2, 0, last);
+  int blended = top,
+      next = rows.first / 3 * 2;  // the first canvas row, and output row, not yet made
+  for (int y = top; y <= bottom; ++y) {
+    if (y == blended) {
+      const int32_t* middle = frame.down.middle;
+      while (blended <= bottom && blended < y + kTogether && middle[blended] == middle[y])
+        ++blended;
+      blend_rows(frame, {y, blended - y}, kept, shown);
+    }
     if (y >= rows.first && y < end) remember(frame, y, kept);
-    repeat_edges(shown, 0, 0, 3);
+    repeat_edges(shown, y % shown.height, 0, 3);
     for (int c = 0; c < 3; ++c) {
-      reduce_across(row_of(shown, 0, c), width, row_of(narrow, y % kTaps, c),
+      reduce_across(recent_row(shown, y, c), width, recent_row(narrow, y, c),
                     std::make_integer_sequence<int, kWidth>{});
     }
     for (; next < end / 3 * 2 && clamp(middle_tap(next) + kTaps / 2, 0, last) <= y; ++next) {

@@ -118,6 +118,6 @@ constexpr int kBandStep = 6;  // canvas rows that make whole rows of `reduced` a
 
 // What one thread needs: units for a tile, or rows of a plane for the work on pixels.
 constexpr Index kTileScratch = (3 * kWidest + kHidden) * kTile;
-constexpr Index kScratchRows = 27;
+constexpr Index kScratchRows = 39;
 
 }  // namespace relume::upscaler

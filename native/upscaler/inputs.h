@@ -75,7 +75,7 @@ struct Candidates {
   const Planes &render = frame.samples, &canvas = frame.now.history;
   const I valid = inside(x, y, render);
   F past[3] = {};
-  look_up<Bilinear, 3>(frame.old.reduced, 0, x * (0.5f * canvas.width / render.width),
+  look_up<Bilinear, 3>(frame.old.reduced, x * (0.5f * canvas.width / render.width),
                        y * (0.5f * canvas.height / render.height), valid, past);
   UNROLL for (int c = 0; c < 3; ++c) {
     const F light = expand(past[c], frame.hdr) * (frame.now.exposure / frame.old.exposure);
@@ -86,7 +86,7 @@ struct Candidates {
 // The warped features, and how much the motion has changed.
 INLINE void carry_over(const Frame& frame, F x, F y, Motion far, F* result) {
   F old[kCarriedPlanes] = {};
-  look_up<Bilinear, kCarriedPlanes>(frame.old.carried, 0, x + frame.old.jitter_x,
+  look_up<Bilinear, kCarriedPlanes>(frame.old.carried, x + frame.old.jitter_x,
                                     y + frame.old.jitter_y, ~I{}, old);
   const I valid = inside(x, y, frame.samples);
   UNROLL for (int c = 0; c < 4; ++c) result[c] = select(valid, old[kFeatures + c], F{});

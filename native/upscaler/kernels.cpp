@@ -2,6 +2,7 @@
 // A result never depends on which thread makes it, nor on the height of the bands.
 #include "band.h"
 #include "head.h"
+#include "inputs.h"
 
 namespace relume::upscaler {
 

@@ -57,8 +57,8 @@ INLINE I inside(F x, F y, const Planes& planes) {
 // Filters kCount planes at (x, y), into the lanes of `result` that are `wanted`. Lanes whose taps
 // lie close together in one row share their loads, so that smooth motion takes one or two turns.
 template <class Filter, int kCount>
-INLINE void look_up(const Planes& planes, int first, F x, F y, I wanted, F* result) {
-  constexpr int kSide = Filter::kSide, kBefore = kSide / 2 - 1;
+INLINE void look_up(const Planes& planes, F x, F y, I wanted, F* result) {
+  constexpr int kSide = Filter::kSide, kBefore = kSide / 2 - 1, kAhead = 48;
   x = clamp(x - 0.5f, -1, planes.width - 0.5f), y = clamp(y - 0.5f, -1, planes.height - 0.5f);
   const I column = take_whole(x), row = take_whole(y);
   const Filter filter{x, y};
@@ -67,8 +67,9 @@ INLINE void look_up(const Planes& planes, int first, F x, F y, I wanted, F* resu
     const I offset = column - left, served = wanted & (row == top) & (U(offset) < kWidth);
     const float* rows[kSide];
     UNROLL for (int i = 0; i < kSide; ++i) rows[i] =
-        row_of(planes, top - kBefore + i, first) + left - kBefore;
+        row_of(planes, top - kBefore + i, 0) + left - kBefore;
     UNROLL for (int c = 0; c < kCount; ++c) {
+      __builtin_prefetch(rows[kSide - 1] + c * planes.stride + kAhead);
       const auto tap = [&](int i, int j)
                            INLINED { return pick(rows[i] + c * planes.stride + j, offset); };
       result[c] = select(served, filter.apply(tap, [](F w) INLINED { return w; }), result[c]);
