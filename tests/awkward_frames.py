@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
+import upscaler_streams
 from support import FIXTURES, INSTRUCTION_SETS, LAYOUTS, relative_rms
 
 import relume
@@ -103,6 +104,13 @@ def check_side_by_side(isa, model):
     first.run(np.full_like(lanes, np.nan))
 
 
+def check_upscaler(isa):
+    for case in upscaler_streams.CASES.values():
+        upscaler_streams.check_against_portable(isa, replace(case, frames=2))
+    for hdr in (False, True):
+        upscaler_streams.check_wild_values(isa, hdr)
+
+
 if __name__ == "__main__":
     models = {name: stand_in(layout) for name, layout in LAYOUTS.items()}
     small = stand_in(replace(LAYOUTS["one-level"], patch=2, field=8))
@@ -116,5 +124,6 @@ if __name__ == "__main__":
         for case in itertools.product(sizes, ("u1", "u2", "f4"), (3, 4)):
             check_pixels(isa, engine, *case)
         check_side_by_side(isa, models["one-level"])
+        check_upscaler(isa)
         print(f"No fault found on {isa} in {relume.__file__}", flush=True)
     engine_on("portable", small, "exact").run(rng.random((8, 24, 16), np.float32))

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from unittest import mock
 
 import numpy as np
@@ -30,10 +30,15 @@ class Case:
 CASES = {
     "full": Case(Layout(residual=True), (32, 45), (64, 90)),
     "hdr": Case(TINY, (37, 70), (62, 118), hdr=True),
-    "threefold": Case(Layout((32, 64, 96), (3, 1, 2), 2), (33, 32), (100, 96), depth=False),
+    "threefold, table mixer": Case(
+        Layout((32, 64, 96), (3, 1, 2), 2, True), (33, 32), (100, 96), depth=False
+    ),
     "same size": Case(TINY, (34, 66), (34, 66), hdr=True, depth=False, frames=4),
     "no jitter": Case(TINY, (32, 32), (64, 64), motion=False, jitter=False, frames=4),
 }
+
+
+SHORT = replace(CASES["hdr"], frames=3)
 
 
 @functools.cache
@@ -78,3 +83,33 @@ def decibels(got, want, case):
     if case.hdr:
         pair /= pair + want.mean()
     return -10 * np.log10(max(np.mean((pair[0] - pair[1]) ** 2), 1e-30))
+
+
+def least_decibels(got, want, case):
+    return min(decibels(*pair, case) for pair in zip(got, want, strict=True))
+
+
+def bar_for(isa):
+    """FP32 sets differ only in the order of their sums."""
+    return 45 if "bf16" in isa else 80
+
+
+def check_against_portable(isa, case):
+    got, want = (run(engine_on(n, model_of(case), 3), case, clip(case)) for n in (isa, "portable"))
+    assert least_decibels(got, want, case) > bar_for(isa)
+
+
+def check_wild_values(isa, hdr):
+    """They give finite pictures, and leave nothing behind after a reset."""
+    case, rng = replace(SHORT, hdr=hdr), np.random.default_rng(0)
+    engine, frames = engine_on(isa, model_of(case), 3), list(clip(case))
+    wild = np.float32([np.nan, np.inf, -np.inf, 3e38, -3e38, 2**31, -(2**31), 70, -70, 1e-42])
+    for share in (0.02, 0.3, 1):
+        *arrays, jitter = frames[0]
+        arrays = [
+            np.where(rng.random(a.shape) < share, rng.choice(wild, a.shape), a) for a in arrays
+        ]
+        assert np.isfinite(engine.step(*arrays, jitter, size=case.size, hdr=hdr, reset=False)).all()
+    assert all(np.isfinite(values).all() for values in engine.export_state().values())
+    [want] = run(engine_on(isa, model_of(case)), case, frames[:1])
+    assert np.array_equal(engine.step(*frames[0], size=case.size, hdr=hdr, reset=True), want)
