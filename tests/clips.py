@@ -148,3 +148,22 @@ def frames_of(path):
 def packets_of(path, kind, index=0):
     with av.open(f"file:{path}") as file:
         return [(p.pts * p.time_base, bytes(p)) for p in file.demux(**{kind: index}) if p.size]
+
+
+def interlaced_bar(path, top_first=True):
+    """Four frames of a bar that moves four pixels with each field."""
+    frames = []
+    for index in range(4):
+        luma = np.full((32, 64), 16, np.uint8)
+        for field in (0, 1):
+            left = 8 * index + 4 * field
+            luma[(field == top_first) :: 2, left : left + 16] = 235
+        frames.append(
+            av.VideoFrame.from_ndarray(np.vstack([luma, np.full((16, 64), 128, "u1")]), "yuv420p")
+        )
+    order = "tff" if top_first else "bff"
+    graph = av.filter.Graph()
+    source = graph.add_buffer(width=64, height=32, format="yuv420p", time_base=Fraction(1, 25))
+    graph.link_nodes(source, graph.add("setfield", order), graph.add("buffersink")).configure()
+    flagged = [graph.vpush(frame) or graph.vpull() for frame in frames]
+    return write_frames(path, flagged, "libx264", {"flags": "+ildct", "crf": "4"})

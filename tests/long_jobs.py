@@ -1,8 +1,10 @@
 """Small jobs of each kind with short segments, and ways to stop them midway."""
 
 import contextlib
+import itertools
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -16,7 +18,8 @@ from PIL import Image
 from support import scenery
 
 import relume
-from relume.jobs.segments import pace
+from relume.jobs.cluster import seats
+from relume.jobs.segments import orders, pace
 
 KINDS = ["video", "sequence", "folder"]
 SEGMENT = 4
@@ -126,3 +129,27 @@ def killer(folder):
         1, multiprocessing.get_context("spawn"), _import_all, [folder]
     ) as pool:
         yield lambda *arguments: pool.submit(_killed, *arguments).result()
+
+
+class Turns:
+    """As a pool of two, which finishes the calls last to first."""
+
+    def __init__(self, make):
+        self.workers = [pickle.loads(pickle.dumps(make))(seats.Seat(1, 0, 1, "cpu")) for _ in "ab"]
+
+    def __len__(self):
+        return 2
+
+    def map(self, function, calls):
+        for worker, arguments in zip(itertools.cycle(self.workers), list(calls)[::-1]):
+            yield function(worker, *arguments)
+
+
+def take_turns(monkeypatch):
+    """A cluster's work is done in this process, in short segments."""
+    monkeypatch.setattr(pace, "MOST_FRAMES", 8)
+    monkeypatch.setattr(orders, "_LEAST_WARM_UPS", 1)
+    monkeypatch.setattr(
+        "relume.jobs.cluster.spread",
+        lambda _, make, *__, **___: contextlib.nullcontext(Turns(make)),
+    )

@@ -37,8 +37,8 @@ def test_it_is_read_as_people_and_spreadsheets_write_it(tmp_path, text, encoding
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "No line names the columns"),
-        ("0.25,0.1\n", "No line above line 1 names the columns"),
+        ("", "No line names all the columns"),
+        ("0.25,0.1\n", "No line above line 1 names all the columns"),
         ("frame,x,y\n", "no frames"),
         ("# relume-jitter 2\nframe,x,y\n1,0,0", "version is '2'.*Upgrade"),
         ("frame,x,y\n1,0,25,0,1", "Line 2 has more values.*0.25"),

@@ -1,8 +1,5 @@
 """How a job is cut up for a cluster, with workers that take turns in this process."""
 
-import contextlib
-import itertools
-import pickle
 from dataclasses import replace
 
 import cv2
@@ -12,39 +9,20 @@ from awkward_clips import CLIPS, write_awkward
 from clips import MODEL, pictures_of, times_of
 from hypothesis import given
 from hypothesis import strategies as st
-from long_jobs import KINDS, contents, interrupted, render, shots, write_input
+from long_jobs import KINDS, contents, interrupted, render, shots, take_turns, write_input
 from PIL import Image
 from support import scenery
 
 import relume
 from relume.frame.cuts import CutFinder
 from relume.jobs.cluster import host, seats
-from relume.jobs.segments import orders, pace
+from relume.jobs.segments import orders
 from relume.jobs.segments.job import Mark
-
-
-class Turns:
-    """As a pool of two, which finishes the calls last to first."""
-
-    def __init__(self, make):
-        self.workers = [pickle.loads(pickle.dumps(make))(seats.Seat(1, 0, 1, "cpu")) for _ in "ab"]
-
-    def __len__(self):
-        return 2
-
-    def map(self, function, calls):
-        for worker, arguments in zip(itertools.cycle(self.workers), list(calls)[::-1]):
-            yield function(worker, *arguments)
 
 
 @pytest.fixture
 def turns(monkeypatch):
-    monkeypatch.setattr(pace, "MOST_FRAMES", 8)
-    monkeypatch.setattr(orders, "_LEAST_WARM_UPS", 1)
-    monkeypatch.setattr(
-        "relume.jobs.cluster.spread",
-        lambda _, make, *__, **___: contextlib.nullcontext(Turns(make)),
-    )
+    take_turns(monkeypatch)
 
 
 @given(

@@ -9,6 +9,7 @@ from clips import (
     MODEL,
     ZERO,
     frames_of,
+    interlaced_bar,
     noise,
     packets_of,
     pan,
@@ -381,25 +382,6 @@ def test_bad_options_are_refused_before_any_frame(tmp_path, options, cause):
     with pytest.raises(relume.RelumeError, match=cause):
         render(source, "out.mp4", progress=pytest.fail, **options)
     assert list(tmp_path.iterdir()) == [source]
-
-
-def interlaced_bar(path, top_first=True):
-    """Four frames of a bar that moves four pixels with each field."""
-    frames = []
-    for index in range(4):
-        luma = np.full((32, 64), 16, np.uint8)
-        for field in (0, 1):
-            left = 8 * index + 4 * field
-            luma[(field == top_first) :: 2, left : left + 16] = 235
-        frames.append(
-            av.VideoFrame.from_ndarray(np.vstack([luma, np.full((16, 64), 128, "u1")]), "yuv420p")
-        )
-    order = "tff" if top_first else "bff"
-    graph = av.filter.Graph()
-    source = graph.add_buffer(width=64, height=32, format="yuv420p", time_base=Fraction(1, 25))
-    graph.link_nodes(source, graph.add("setfield", order), graph.add("buffersink")).configure()
-    flagged = [graph.vpush(frame) or graph.vpull() for frame in frames]
-    return write_frames(path, flagged, "libx264", {"flags": "+ildct", "crf": "4"})
 
 
 @pytest.mark.parametrize("top_first", [True, False])

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image
 
+import relume
 from relume.media import jitter
 from relume.upscaler import layout
 from relume.upscaler.stand_in import stand_in
@@ -25,6 +26,13 @@ def plain_upscaler(gates):
 
 UPSCALER = plain_upscaler((-2, -3, -3))  # gathers history, and begins from the nearest pixels
 FORGETFUL = plain_upscaler((9, 9, 9))
+
+
+def upscale(source, name=None, **options):
+    output = source.parent / (name or f"out{source.suffix}")
+    return relume.upscale_file(
+        source, output, **{"model": FORGETFUL, "threads": 1} | options
+    ).output
 
 
 def waves(x, y, seed=0):
@@ -62,4 +70,4 @@ def write_sequence(folder, count=6, size=(48, 40), jitters=JITTERS, **scene):
 
 
 def psnr(got, want):
-    return -10 * np.log10(np.mean((np.asarray(got, float) - want) ** 2))
+    return -10 * np.log10(np.mean((np.asarray(got, float) - want) ** 2) + 1e-20)

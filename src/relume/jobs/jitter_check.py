@@ -3,19 +3,17 @@
 from pathlib import Path
 from typing import NamedTuple
 
-import cv2
 import numpy as np
 
 from relume.arrays import LUMA, Array
 from relume.frame import flow
-from relume.jobs.motion_check import sampled
+from relume.jobs.motion_check import evened, sampled
 from relume.jobs.settings import Upscaling
 from relume.media.jitter import NAME, Jitter
 from relume.network.geometry import Size
 
-_POINTS, _STEPS, _MARGIN = 20_000, 4, 4
-_BLUR = 1.2  # pixels. It evens out aliasing, and lets a gradient reach across a whole pixel.
-_FIRMNESS = 1e-2  # the least sum of squared gradients, in any direction, that shows a shift
+_LEAST_POINTS, _POINTS, _STEPS, _MARGIN = 200, 20_000, 8, 3
+_LEAST_SLOPE = 0.004  # of the brightness, a pixel
 _NOISE = 0.1  # pixels
 _LEAST_ESTIMATED = 4  # pairs of frames, to tell jitter from motion that is not known
 
@@ -26,31 +24,48 @@ class Trial(NamedTuple):
     is_exact: bool  # otherwise the motion is not known, and `measured` includes it
 
 
+def _shift(before: Array, after: Array, is_usable: Array) -> Array | None:
+    """Lucas and Kanade's method. Each textured pixel has one vote, and less if it was hidden."""
+    before, after = evened(before), evened(after)
+    down, across = np.gradient(after)
+    steepness = np.hypot(down, across)
+    textured = np.flatnonzero(is_usable & (steepness > _LEAST_SLOPE))
+    if textured.size < _LEAST_POINTS:
+        return None
+    y, x = np.divmod(textured[:: 1 + textured.size // _POINTS], after.shape[1])
+    normals, shift = np.stack([across[y, x], down[y, x]]) / steepness[y, x], np.zeros(2)
+    for _ in range(_STEPS):
+        offsets = (after[y, x] - sampled(before, x + shift[0], y + shift[1])) / steepness[y, x]
+        weighted = normals / (1 + (offsets / (np.median(np.abs(offsets)) + 0.01)) ** 2)
+        least, most = np.linalg.eigvalsh(weighted @ normals.T)
+        if least < most / 50:  # stripes tell nothing of a shift along them
+            return None
+        shift += np.linalg.solve(weighted @ normals.T, weighted @ offsets)
+    return shift
+
+
 def trial(previous: Array, current: Array, vectors: Array | None, shake: Jitter) -> Trial | None:
     """Of two frames [H, W, 3] in 0..1. None at a cut, or where they are too plain to tell."""
-    steps, shift = vectors, np.zeros(2)
-    if steps is None:
+    height, width = current.shape[:2]
+    if min(height, width) <= 2 * _MARGIN:
+        return None
+    if (steps := vectors) is None:
         if not (moved := flow.estimate(previous, current)):
             return None
-        steps = moved.vectors
-    before, after = (cv2.GaussianBlur(frame @ LUMA, (0, 0), _BLUR) for frame in (previous, current))
-    height, width = after.shape
-    if min(height, width) <= 4 * _MARGIN:
+        steps = np.broadcast_to(np.median(moved.vectors, (0, 1)), moved.vectors.shape)
+    y, x = np.mgrid[:height, :width].astype(np.float32)
+    is_usable = np.ones((height, width), bool)
+    for places, side in (
+        (x, width),
+        (x + steps[..., 0], width),
+        (y, height),
+        (y + steps[..., 1], height),
+    ):
+        is_usable &= (places >= _MARGIN) & (places < side - _MARGIN)
+    warped = sampled(previous @ LUMA, x + steps[..., 0], y + steps[..., 1])
+    if (shift := _shift(warped, current @ LUMA, is_usable)) is None:
         return None
-    rng = np.random.default_rng(0)
-    x, y = (rng.integers(_MARGIN, side - _MARGIN, _POINTS) for side in (width, height))
-    u, v = steps[y, x].T
-    slopes = np.stack([after[y, x + 1] - after[y, x - 1], after[y + 1, x] - after[y - 1, x]], 1) / 2
-    inside = (x + u >= 0) & (x + u <= width - 1) & (y + v >= 0) & (y + v <= height - 1)
-    for _ in range(_STEPS):  # Lucas and Kanade's method, with little weight for what was hidden
-        errors = after[y, x] - sampled(before, x + u + shift[0], y + v + shift[1])
-        weights = inside / (1 + (errors / (2 * np.abs(errors).mean() + 1e-6)) ** 2)
-        weighted = slopes.T * weights
-        if np.linalg.eigvalsh(weighted @ slopes)[0] < _FIRMNESS:
-            return None
-        shift += np.linalg.solve(weighted @ slopes, weighted @ errors)
-    measured = shift if vectors is not None else shift + np.array([u.mean(), v.mean()])
-    return Trial(measured, shake, vectors is not None)
+    return Trial(shift if vectors is not None else shift + steps[0, 0], shake, vectors is not None)
 
 
 def _rms(values: Array) -> float:
@@ -84,7 +99,10 @@ def doubt(trials: list[Trial], size: Size, upscaling: Upscaling, source: object)
     scale = np.array([_best_scale(measured[:, n], given[:, n], size[n]) for n in (0, 1)])
     found = f"it misses the frames' shifts by {error:.2f} pixels"
     if _rms(measured - scale * given) > error / 2:
-        unfit = f"The jitter in {path} does not fit: {found}. Check that its numbers are theirs."
+        unfit = (
+            f"The jitter in {path} does not fit, or the motion does not: {found}. Check that its "
+            "frame numbers are theirs, and the motion's sign and units."
+        )
         return unfit if is_exact and error > _rms(given) / 2 else None
     if not scale.any():
         return (

@@ -15,6 +15,7 @@ Factors = tuple[float, float]
 _POINTS = 20_000
 _CLEARLY = 0.6  # the share of the given motion's error that another reading must stay under
 _NOISE = 0.002  # errors this small, of a range of 1, say nothing
+_BLUR, _EVENED = 1.2, (0.8, 0.0003)  # pixels; and those two numbers for frames blurred by them
 _MOVING = 0.01  # the share of a frame whose flow shows that it does not stand still
 
 
@@ -22,6 +23,7 @@ _MOVING = 0.01  # the share of a frame whose flow shows that it does not stand s
 class Trial:
     errors: dict[Factors, float]  # of the warped previous frame, where the vectors are not zero
     misses: bool  # the vectors are all zero, but the frames change
+    is_evened: bool = False
 
 
 def _candidates(width: int, height: int) -> list[Factors]:
@@ -51,6 +53,13 @@ def sampled(picture: Array, x: Array, y: Array) -> Array:
     return upper + (lower - upper) * (y - top)
 
 
+def evened(luma: Array) -> Array:
+    """Without its aliasing, which jitter changes from frame to frame."""
+    import cv2  # slow to import
+
+    return cv2.GaussianBlur(luma, (0, 0), _BLUR)
+
+
 def _moves(previous: Array, current: Array, shake: Jitter) -> bool:
     """Jitter changes every edge of a scene that stands still, so differences would mislead."""
     from relume.frame import flow  # OpenCV is slow to import
@@ -77,6 +86,8 @@ def trial(
     assert isinstance(fitted, np.ndarray)
     inside = np.s_[top : top + height, left : left + width, :3]
     before, after = (to_float(frame[inside]) @ LUMA for frame in (previous, current))
+    if shake is not None:
+        before, after = evened(before), evened(after)
     moving = np.flatnonzero(fitted.any(2))
     if not moving.size and shake is not None:
         return Trial({}, _moves(previous, current, shake))
@@ -89,7 +100,7 @@ def trial(
         (a, b): float(np.abs(sampled(before, x + a * u, y + b * v) - seen).mean())
         for a, b in _candidates(*size)
     }
-    return Trial(errors, False)
+    return Trial(errors, False, shake is not None)
 
 
 def is_blank(trials: list[Trial]) -> bool:
@@ -107,7 +118,8 @@ def doubt(trials: list[Trial], controls: Controls, where: object) -> str | None:
         return blank if is_blank(trials) else None
     errors = {key: np.mean([t.get(key, np.inf) for t in tables]) for key in tables[0]}
     given, least = errors[1, 1], min(errors.values())
-    if least > _CLEARLY * given - _NOISE:
+    clearly, noise = _EVENED if any(t.is_evened for t in trials) else (_CLEARLY, _NOISE)
+    if least > clearly * given - noise:
         return None
     # Along an axis on which nothing moves, both signs do as well, and the earlier one is plainer.
     best = next(key for key, error in errors.items() if error <= 1.02 * least)

@@ -12,7 +12,7 @@ from relume.errors import RelumeError
 from relume.jobs import depth_check, jitter_check
 from relume.jobs.passes import request_for, supplied_depth, supplied_motion
 from relume.jobs.plan import Task
-from relume.jobs.settings import Settings, Upscaling
+from relume.jobs.settings import Settings
 from relume.jobs.spans import listed, spread
 from relume.media import formats, images
 from relume.media.display import Shown
@@ -98,7 +98,7 @@ def _pairs(tasks: list[Task], settings: Settings) -> Iterator[tuple[_Frame, _Fra
 
 def check_fit(source: Pattern, tasks: list[Task], settings: Settings, *, trusted: bool) -> None:
     """Warns if jitter or depth contradict the frames. `trusted` is said of supplied motion."""
-    upscaling: Upscaling | None = settings.upscaling
+    upscaling = settings.upscaling
     assert upscaling
     has_jitter = isinstance(upscaling.jitter, Path)
     if settings.motion == "none" or not (has_jitter or _may_have_passes(tasks, settings)):
@@ -116,9 +116,7 @@ def check_fit(source: Pattern, tasks: list[Task], settings: Settings, *, trusted
                 depth_check.trial((previous, current), (before.depth, frame.depth), steps)
             )
     name = upscaling.depth if isinstance(upscaling.depth, Pattern) else source
-    for doubt in (
-        jitter_check.doubt(jitters, size, upscaling, source),
-        depth_check.doubt(depths, name, is_reversed=upscaling.reversed_depth),
-    ):
-        if doubt:
-            _log.warning("%s", doubt)
+    doubt = jitter_check.doubt(jitters, size, upscaling, source)
+    # Depth is judged by where pixels were, which wrong jitter misplaces.
+    if doubt := doubt or depth_check.doubt(depths, name, is_reversed=upscaling.reversed_depth):
+        _log.warning("%s", doubt)

@@ -57,8 +57,8 @@ def _header(lines: Iterator[tuple[int, str]]) -> tuple[str, list[str]]:
             if all(names.count(name) == 1 for name in _COLUMNS):
                 return separator, names
         if re.fullmatch(r'[-+0-9e.,;|"\s]*', line):
-            raise RelumeError(f"No line above line {number} names the columns. {_EXAMPLE}")
-    raise RelumeError(f"No line names the columns. {_EXAMPLE}")
+            raise RelumeError(f"No line above line {number} names all the columns. {_EXAMPLE}")
+    raise RelumeError(f"No line names all the columns. {_EXAMPLE}")
 
 
 def _row(cells: list[str], names: list[str]) -> tuple[int, Jitter]:

@@ -12,6 +12,7 @@ from relume.errors import RelumeError
 from relume.files import open_input
 from relume.frame.controls import Controls
 from relume.jobs.segments.job import Job
+from relume.jobs.settings import Upscaling
 from relume.jobs.setup import Setup
 
 _SAMPLES, _SAMPLE_BYTES = 16, 1 << 16
@@ -79,7 +80,11 @@ def of(job: Job, setup: Setup, own: dict[str, object]) -> dict[str, Any]:
         **{name: getattr(settings, name) for name in ("motion", "layer", "compare", "quality")},
     }
     if setup.upscaler and settings.upscaling:
-        known |= {"upscaler": digest([setup.upscaler.digest()]), **vars(settings.upscaling)}
+        usual = vars(Upscaling(factor=0))
+        known |= {
+            name: value for name, value in vars(settings.upscaling).items() if value != usual[name]
+        }
+        known["upscaler"] = digest([setup.upscaler.digest()])
     return json.loads(json.dumps(known | guides | own, default=str))
 
 

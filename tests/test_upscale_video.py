@@ -1,0 +1,160 @@
+import shutil
+
+import av
+import numpy as np
+import pytest
+from clips import (
+    LOSSLESS,
+    MILLISECOND,
+    MODEL,
+    frame_from,
+    frames_of,
+    interlaced_bar,
+    packets_of,
+    pan,
+    pictures_of,
+    planes_of,
+    times_of,
+    write_clip,
+    write_frames,
+)
+from long_jobs import contents, shots, take_turns, write_input
+from pictures import load
+from support import FIXTURES
+from upscaling_support import UPSCALER, psnr, upscale
+
+import relume
+from relume import RelumeError
+from relume.jobs.segments import orders, pace
+from relume.media.video.reader import VideoReader
+
+
+def test_frames_are_those_of_a_stream_seen_upright_and_sound_and_times_are_kept(tmp_path):
+    pictures, turned = pan(3, 40, 32), lambda _, video: video.set_display_rotation(90)
+    timing = {"times": [5, 40, 200], "time_base": MILLISECOND, "sound": "aac"}
+    source = write_clip(tmp_path / "in.mkv", pictures, prepare=turned, **timing, **LOSSLESS)
+    output = upscale(source, codec="ffv1", factor=1.5, model=UPSCALER)
+    stream = relume.Upscaler(UPSCALER, factor=1.5, threads=1)
+    for got, picture in zip(pictures_of(output), pictures, strict=True):
+        assert np.array_equal(np.rot90(got), stream.upscale(np.rot90(picture), motion="estimate"))
+    assert frames_of(output)[0].rotation == 90
+    assert times_of(output) == times_of(source)
+    assert packets_of(output, "audio") == packets_of(source, "audio")
+
+
+@pytest.mark.parametrize(
+    ("layout", "levels", "tags"),
+    [
+        ("yuv420p", (90, 100, 170), {"colorspace": 6, "color_range": 1}),
+        ("yuv420p", (250, 128, 128), {"colorspace": 1, "color_range": 1}),  # whiter than white
+        ("yuv444p", (128, 250, 5), {"colorspace": 1, "color_range": 2}),  # no colour of RGB
+        ("yuva420p", (16, 128, 128, 77), {"colorspace": 1, "color_range": 1}),
+        ("yuv422p10le", (723, 480, 560), {"colorspace": 9, "color_trc": 16, "color_primaries": 9}),
+        ("gray", (200,), {}),
+    ],
+)
+def test_levels_and_tags_do_not_move(tmp_path, layout, levels, tags):
+    source = write_frames(tmp_path / "in.mkv", [frame_from(layout, 33, 18, *levels)], **tags)
+    (frame,) = frames_of(upscale(source, codec="ffv1", factor=3))
+    assert (frame.format.name, frame.width, frame.height) == (layout, 99, 54)
+    assert [set(plane.flat) for plane in planes_of(frame)] == [{level} for level in levels]
+    assert {name: getattr(frame, name) for name in tags} == tags
+
+
+def test_the_shape_of_pixels_and_a_crop_are_kept(tmp_path):
+    def squeezed(_, video):
+        video.codec_context.sample_aspect_ratio = 2
+
+    source = write_clip(tmp_path / "in.mp4", pan(1, 40, 32), prepare=squeezed)
+    with av.open(upscale(source, "out.mkv")) as file:
+        assert (file.streams[0].width, file.streams[0].sample_aspect_ratio) == (80, 2)
+    traits = (reader := VideoReader(source)).footage.traits
+    reader.close()
+    cropped = type(traits)(**vars(traits) | {"crop": (2, 0, 4, 6), "side_data": {"SPHERICAL": b""}})
+    assert (larger := cropped.enlarged(60, 48)).crop == (3, 0, 6, 9)
+    assert larger.side_data == cropped.side_data
+
+
+def test_mixed_fields_are_named_and_not_flagged_as_fields(tmp_path, caplog):
+    source = interlaced_bar(tmp_path / "in.mp4", True)
+    frames = frames_of(upscale(source, "out.mkv", codec="ffv1", factor=1))
+    assert [frame.interlaced_frame for frame in frames] == [False] * 4
+    assert times_of(tmp_path / "out.mkv") == times_of(source)
+    assert "--deinterlace" in caplog.text
+
+
+def test_a_video_is_rendered_and_upscaled_in_one_pass(tmp_path):
+    source = write_clip(tmp_path / "in.mkv", pictures := pan(2, 40, 32), **LOSSLESS)
+    options = {"model": MODEL, "upscaler": UPSCALER, "codec": "ffv1", "threads": 1}
+    output = relume.render_file(source, upscale=2, compare="side", **options).output
+    renderer, stream = relume.Renderer(MODEL), relume.Upscaler(UPSCALER, threads=1)
+    for got, picture in zip(pictures_of(output), pictures, strict=True):
+        want = stream.upscale(renderer.render(picture, motion="estimate"), motion="estimate")
+        assert np.array_equal(got[:, 80:], want)
+
+
+def stop_at(frames):
+    def progress(done, _):
+        if done >= frames:
+            raise KeyboardInterrupt
+
+    return progress
+
+
+def alone(source, output, factor=1.5, **options):
+    relume.upscale_file(source, output, factor=factor, model=UPSCALER, threads=1, **options)
+
+
+def after_rendering(source, output, factor=1.5, **options):
+    options |= {"model": MODEL, "upscaler": UPSCALER, "threads": 1}
+    relume.render_file(source, output, upscale=factor, **options)
+
+
+@pytest.mark.parametrize(("kind", "job"), [("video", alone), ("sequence", after_rendering)])
+def test_a_resumed_job_gives_the_frames_of_an_unbroken_one(tmp_path, monkeypatch, kind, job):
+    monkeypatch.setattr(pace, "MOST_FRAMES", 3)
+    source, name = write_input(kind, tmp_path, shots(5, width=34))
+    job(source, tmp_path / "whole" / name)
+    with pytest.raises(KeyboardInterrupt):
+        job(source, output := tmp_path / "broken" / name, progress=stop_at(4))
+    with pytest.raises(RelumeError, match=r"factor \(from 1\.5 to 2\.0\)"):
+        job(source, output, factor=2, resume=True)
+    reports = []
+    job(source, output, resume=True, progress=lambda done, _: reports.append(done))
+    assert reports[0] == 3
+    assert contents(tmp_path / "broken") == contents(tmp_path / "whole")
+
+
+def test_a_stored_upscaling_job_is_finished(tmp_path):
+    folder = shutil.copytree(FIXTURES / "job-v1-upscale", tmp_path / "job")
+    (folder / "state").rename(folder / ".out%d.png.relume-job")
+    options = {"model": folder / "upscaler.safetensors", "factor": 1}
+    reports = []
+    upscale(
+        folder / "f%d.png",
+        "out%d.png",
+        resume=True,
+        progress=lambda *r: reports.append(r),
+        **options,
+    )
+    upscale(folder / "f%d.png", "whole%d.png", **options)
+    assert reports[0][0] == 2
+    assert psnr(load(folder / "out2.png") / 255, load(folder / "whole2.png") / 255) > 50
+
+
+@pytest.mark.parametrize("job", [alone, after_rendering])
+def test_a_cluster_joins_exactly_at_a_cut_and_closely_elsewhere(tmp_path, monkeypatch, job):
+    take_turns(monkeypatch)
+    monkeypatch.setattr(pace, "MOST_FRAMES", 3)
+    monkeypatch.setattr(orders, "_UPSCALER_WARM_UP", 3)
+    source, name = write_input("sequence", tmp_path, shots(3, 9, width=34))
+    job(source, tmp_path / "one" / name)
+    job(source, tmp_path / "two" / name, cluster="local")
+    errors = [
+        np.abs(
+            np.subtract(*(load(tmp_path / each / (name % n)) for each in ("one", "two")), dtype=int)
+        )
+        for n in range(12)
+    ]
+    assert not np.any(errors[:9])
+    assert 0 < np.mean(errors[9:]) < 5
