@@ -28,20 +28,25 @@ target_link_libraries(_kernels PRIVATE Threads::Threads)
 
 set(RELUME_OPTIMISE -O3 CACHE STRING "For tests: -O1 builds the kernels sooner")
 
-# The one kernel source, compiled for one instruction set. cpu.cpp chooses among them at run time.
-function(add_kernels name)
+# Links `source` into `module`, compiled for one instruction set with the remaining arguments.
+function(add_instruction_set module name source)
   set(options ${RELUME_OPTIMISE} -ffp-contract=fast -fno-math-errno -fno-trapping-math ${ARGN})
   if(MSVC)
     list(TRANSFORM options PREPEND "/clang:")
   endif()
-  add_library(${name} OBJECT native/kernels.cpp)
-  if(NOT name MATCHES "int8$")
-    target_sources(${name} PRIVATE native/upscaler/kernels.cpp)
-  endif()
+  add_library(${name} OBJECT ${source})
   target_compile_definitions(${name} PRIVATE RELUME_ISA=${name})
   target_compile_options(${name} PRIVATE ${options})
   set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
-  target_link_libraries(_kernels PRIVATE ${name})
+  target_link_libraries(${module} PRIVATE ${name})
+endfunction()
+
+# cpu.cpp chooses among these at run time.
+function(add_kernels name)
+  add_instruction_set(_kernels ${name} native/kernels.cpp ${ARGN})
+  if(NOT name MATCHES "int8$")
+    target_sources(${name} PRIVATE native/upscaler/kernels.cpp)
+  endif()
 endfunction()
 
 add_kernels(portable)

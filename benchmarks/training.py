@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from relume.bench.timing import best_seconds
-from relume.cli.train import _keep_freed_memory
 from relume.engines.torch.network import Network
 from relume.network.layout import LANES
 from relume.training.fused import FusedBlock
 from relume.training.parameters import trainable_network
 from relume.training.recipe import LAYOUTS, RECIPES
+from relume.training.tuning import tuned_cpu
 
 
 def both_passes(network: Callable[[Tensor], Tensor], lanes: Tensor) -> None:
@@ -21,7 +21,6 @@ def both_passes(network: Callable[[Tensor], Tensor], lanes: Tensor) -> None:
 
 
 def main() -> None:
-    _keep_freed_memory()
     torch.set_num_threads(1)
     recipe, layout = RECIPES["default"], LAYOUTS["default"]
     lanes = 0.05 * torch.randn(recipe.batch, recipe.crop, recipe.crop, LANES)
@@ -41,4 +40,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with tuned_cpu():
+        main()

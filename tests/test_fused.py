@@ -45,8 +45,15 @@ def test_output_and_every_gradient_match(lanes, name, threads, monkeypatch):
     monkeypatch.setenv("RELUME_ISA", name)
     with using_threads(threads):
         got = gradients(fused.FusedBlock, lanes)
-    for key, wanted in gradients(BlockModule, lanes).items():
-        assert (got[key] - wanted).norm() < 2e-3 * wanted.norm(), key
+    with torch.autocast("cpu", torch.bfloat16, enabled="bf16" in name):
+        rounded = gradients(BlockModule, lanes)
+    wanted = gradients(BlockModule, lanes)
+    worst = {}  # BF16 kernels may err as much as PyTorch's BF16 does on that kind of parameter
+    for key, value in wanted.items():
+        kind = key.split(".")[-1]
+        worst[kind] = max(worst.get(kind, 0), (rounded[key] - value).norm() / value.norm())
+    for key, value in wanted.items():
+        assert (got[key] - value).norm() < (2e-3 + worst[key.split(".")[-1]]) * value.norm(), key
 
 
 def test_other_kinds_of_ffn_are_left_to_pytorch():

@@ -9,13 +9,14 @@
 
 namespace relume::learning {
 
-extern const Halves portable_halves, avx2_halves, avx512_halves, neon_halves;
+extern const Halves portable_halves, avx2_halves, avx512_halves, avx512bf16_halves, neon_halves;
 
 namespace {
 
 // `set` is a name from the engine, which knows what this CPU can run.
 const Halves& halves_for([[maybe_unused]] std::string_view set) {
 #if defined(RELUME_X86)
+  if (set == "avx512bf16") return avx512bf16_halves;
   if (set.starts_with("avx512")) return avx512_halves;
   if (set == "avx2") return avx2_halves;
 #elif defined(RELUME_ARM)

@@ -25,22 +25,78 @@ INLINE void accumulate(Sums& sums, const float* a, const float* b) {
     UNROLL for (int v = 0; v < kVectors; ++v) row[v] = load(b + k * kSide + v * kWidth);
     UNROLL for (int m = 0; m < kRows; ++m) {
       const F factor = broadcast(a + m * kRowStep + k * kDepthStep);
-      UNROLL for (int v = 0; v < kVectors; ++v) sums[m][v] += factor * row[v];
+      UNROLL for (int v = 0; v < kVectors; ++v) sums[m][v] = dot(sums[m][v], factor, row[v]);
     }
   }
 }
 
+#if defined(__AVX512BF16__)
+constexpr int kHeld = 4;  // strips that a product rounds at a time
+
+// Room for kCount rows of 32 floats, as BF16.
+template <int kCount>
+struct Operand {
+  alignas(64) Unit units[kCount * kSide / 2];
+
+  // Paired for a sum along each row.
+  [[gnu::noinline]] const Unit* along(const float* rows, Index count) {
+    _Pragma("GCC unroll 8") for (Index row = 0; row < count; ++row) {
+      const float* from = rows + row * kSide;
+      store(units + row * kWidth, F(_mm512_cvtne2ps_pbh(load(from + kWidth), load(from))));
+    }
+    return units;
+  }
+
+  // Paired for a sum over the rows.
+  [[gnu::noinline]] const Unit* across(const float* rows, Index count) {
+    _Pragma("GCC unroll 4") for (Index row = 0; row < count; row += 2) {
+      UNROLL for (int c = 0; c < kSide; c += kWidth) {
+        const F pair[] = {load(rows + row * kSide + c), load(rows + (row + 1) * kSide + c)};
+        store(units + row * (kSide / 2) + c, pack<false>(pair));
+      }
+    }
+    return units;
+  }
+};
+#else
+constexpr int kHeld = 1 << 10;
+
+template <int>
+struct Operand {  // FP32 rows are used where they lie
+  const Unit* along(const float* rows, Index) { return rows; }
+  const Unit* across(const float* rows, Index) { return rows; }
+};
+#endif
+
 // Calls finish(offset in a strip, value) for the product of `count` strips with [32 count][32].
 template <class Finish>
 INLINE void multiply(const float* strips, int count, const float* b, Finish finish) {
-  for (int first = 0; first < kStripSize; first += kRows * kSide) {
-    Sums sums{};
-    int s = 0;
-    do {
-      accumulate<kSide, kSide, 1>(sums, strips + s * kStripSize + first, b + s * kSquare);
-    } while (++s < count);
-    UNROLL for (int i = 0; i < kRows * kVectors; ++i) {
-      finish(first + i * kWidth, sums[i / kVectors][i % kVectors]);
+  constexpr int kDepth = kSide / kPack;
+  Operand<kHeld * kTile> left;
+  Operand<kHeld * kSide> right;
+  alignas(64) float partial[kStripSize];
+  for (int done = 0; done < count; done += kHeld) {
+    const int held = count - done < kHeld ? count - done : kHeld;
+    const Unit* rows = left.along(strips + done * kStripSize, held * kTile);
+    const Unit* squares = right.across(b + done * kSquare, held * kSide);
+    for (unsigned first = 0; first < kStripSize; first += kRows * kSide) {
+      Sums sums;
+      const auto each = [&](auto visit) INLINED {
+        UNROLL for (int i = 0; i < kRows * kVectors; ++i) {
+          visit(first + i * kWidth, sums[i / kVectors][i % kVectors]);
+        }
+      };
+      each([&](unsigned i, F& sum) INLINED { sum = done ? load(partial + i) : F{}; });
+      int s = 0;
+      do {
+        const Unit* a = rows + (s * kStripSize + first) / kPack;
+        accumulate<kDepth, kDepth, 1>(sums, a, squares + s * (kSquare / kPack));
+      } while (++s < held);
+      if (done + held < count) {
+        each([&](unsigned i, F sum) INLINED { store(partial + i, sum); });
+      } else {
+        each(finish);
+      }
     }
   }
 }
@@ -52,12 +108,17 @@ INLINE void multiply(const float* strips, int count, const float* b, Finish fini
 // The product of `count` transposed strips with the strip b, as [32 count][32].
 template <bool kAdd>
 [[gnu::noinline]] void correlate(const float* strips, int count, const float* b, float* to) {
-  for (int row = 0; row < count * kSide; row += kRows, to += kRows * kSide) {
-    Sums sums{};
-    accumulate<kTile, 1, kSide>(sums, strips + row / kSide * kStripSize + row % kSide, b);
-    UNROLL for (int i = 0; i < kRows * kVectors; ++i) {
-      const F sum = sums[i / kVectors][i % kVectors];
-      store(to + i * kWidth, kAdd ? load(to + i * kWidth) + sum : sum);
+  Operand<kTile> left, right;
+  const Unit* rows = right.across(b, kTile);
+  for (int s = 0; s < count; ++s) {
+    const Unit* columns = left.across(strips + s * kStripSize, kTile);
+    for (int column = 0; column < kSide; column += kRows, to += kRows * kSide) {
+      Sums sums{};
+      accumulate<kTile / kPack, 1, kSide>(sums, columns + column, rows);
+      UNROLL for (int i = 0; i < kRows * kVectors; ++i) {
+        const F sum = sums[i / kVectors][i % kVectors];
+        store(to + i * kWidth, kAdd ? load(to + i * kWidth) + sum : sum);
+      }
     }
   }
 }

@@ -1,7 +1,5 @@
 """`relume train`"""
 
-import ctypes
-import platform
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -13,15 +11,6 @@ from relume.cli import console, options
 from relume.engines.cores import usable_cores
 from relume.errors import RelumeError, require
 from relume.files import check_output
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
-
-def _keep_freed_memory() -> None:
-    """Otherwise glibc unmaps every large tensor, and each step faults its pages in again."""
-    if platform.libc_ver()[0] == "glibc":
-        for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
-            ctypes.CDLL(None).mallopt(option, 2**31 - 1)
 
 
 class _Kind(NamedTuple):
@@ -94,8 +83,8 @@ def train(
         steps: Instead of the recipe's number of steps.
         seed: Decides the first weights and every batch.
         device: auto, cpu, or a PyTorch device such as cuda.
-        eager: Do without torch.compile, which needs a C++ compiler and minutes to start. Our own
-            layouts never use it on a CPU, and upscalers never do.
+        eager: Do without torch.compile, which needs a C++ compiler and minutes to start.
+            Upscalers never use it.
         resume: Continue an interrupted run.
         overwrite: Replace the model, and any interrupted run.
     """
@@ -121,9 +110,9 @@ def train(
     require("torch", "torch")
     from relume.engines.torch.engine import using_threads
     from relume.training import team
+    from relume.training.tuning import tuned_cpu
 
-    _keep_freed_memory()
-    with team.join(device) as peers, console.progress("Steps") as progress:
+    with tuned_cpu(), team.join(device) as peers, console.progress("Steps") as progress:
         with using_threads(threads or max(1, usable_cores() // peers.size)):
             model = kind.train(
                 sets,

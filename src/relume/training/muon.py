@@ -30,9 +30,20 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> Any:
         rate = self.param_groups[0]["lr"]
+        alike: dict[torch.Size, list[Tensor]] = {}
         for matrix in self.param_groups[0]["params"]:
-            momentum = self.state[matrix].setdefault("momentum_buffer", torch.zeros_like(matrix))
-            momentum.lerp_(matrix.grad, 1 - _MOMENTUM)
-            direction = _orthogonal(matrix.grad.lerp(momentum, _MOMENTUM).to(self._kind))
-            size = 0.2 * max(matrix.shape[-2:]) ** 0.5
-            matrix.mul_(1 - rate * _DECAY).sub_(direction, alpha=rate * size)
+            alike.setdefault(matrix.shape, []).append(matrix)
+        for shape, matrices in alike.items():  # stacked, since small products are mostly overhead
+            directions = _orthogonal(torch.stack([self._pull(matrix) for matrix in matrices]))
+            size = 0.2 * max(shape[-2:]) ** 0.5
+            for matrix, direction in zip(matrices, directions, strict=True):
+                matrix.mul_(1 - rate * _DECAY).sub_(direction, alpha=rate * size)
+
+    def _pull(self, matrix: Tensor) -> Tensor:
+        """The gradient, with Nesterov's momentum."""
+        state = self.state[matrix]
+        if not state:
+            state["momentum_buffer"] = torch.zeros_like(matrix)
+        assert matrix.grad is not None
+        momentum = state["momentum_buffer"].lerp_(matrix.grad, 1 - _MOMENTUM)
+        return matrix.grad.lerp(momentum, _MOMENTUM).to(self._kind)

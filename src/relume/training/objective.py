@@ -14,6 +14,7 @@ from relume.training.recipe import Recipe
 
 Forward = Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]
 Terms = dict[str, Tensor]
+Scorer = Callable[[Recipe, Terms, Tensor, Tensor, Tensor], tuple[Terms, Tensor]]
 
 
 def _planar(pictures: Tensor) -> Tensor:
@@ -21,36 +22,42 @@ def _planar(pictures: Tensor) -> Tensor:
     return pictures.permute(0, 3, 1, 2).contiguous().permute(0, 2, 3, 1)
 
 
+def score(
+    recipe: Recipe, crops: Terms, head: Tensor, moved: Tensor, confidence: Tensor
+) -> tuple[Terms, Tensor]:
+    """The terms that judge pixels, and the output beside its target. `moved` is those before."""
+    colour, target = _planar(crops["colour"]), _planar(crops["target"])
+    history, drift = moved[..., :3] * crops["gain"], target - moved[..., 3:] * crops["gain"]
+    output = recurrence.picture(_planar(head), colour, history, recipe.blend_scale * confidence)
+    terms = {
+        "reconstruction": losses.reconstruction(output - target, crops["hud"], crops["fidelity"]),
+        "steady": recipe.steady * losses.steadiness(output, history, drift.detach(), confidence),
+    }
+    if recipe.grid:
+        terms["grid"] = recipe.grid * losses.grid(output - colour)
+    if recipe.energy:
+        terms["energy"] = recipe.energy * losses.energy(output - colour, target - colour)
+    return terms, torch.cat([output, target], -1)
+
+
 class Objective:
-    def __init__(self, recipe: Recipe, forward: Forward, device: torch.device) -> None:
-        self._recipe, self._forward = recipe, forward
+    def __init__(
+        self, recipe: Recipe, forward: Forward, device: torch.device, scorer: Scorer = score
+    ) -> None:
+        self._recipe, self._forward, self._score = recipe, forward, scorer
         self._dino = DinoDistance(recipe.feature_model).to(device) if recipe.features else None
         self.critic = Critic().to(device) if recipe.adversarial else None
 
     def _frame(self, crops: dict[str, Tensor], past: Tensor) -> tuple[Terms, Tensor]:
-        recipe, colour, target = self._recipe, _planar(crops["colour"]), _planar(crops["target"])
         moved, inside = _planar(torch.zeros_like(past)), torch.zeros_like(past[..., :1])
         if (kept := crops["trust"].flatten() > 0).any():  # most crops have no history
             moved[kept], inside[kept] = recurrence.reproject(past[kept], crops["motion"][kept])
-        history, drift = moved[..., :3] * crops["gain"], target - moved[..., 3:] * crops["gain"]
         confidence = inside * crops["trust"]
-        lanes = recurrence.with_history(crops["lanes"], history, confidence)
+        lanes = recurrence.with_history(crops["lanes"], moved[..., :3] * crops["gain"], confidence)
         head, guess, overflow = self._forward(lanes)
-        output = recurrence.picture(_planar(head), colour, history, recipe.blend_scale * confidence)
-        terms = {
-            "reconstruction": losses.reconstruction(
-                output - target, crops["hud"], crops["fidelity"]
-            ),
-            "steady": recipe.steady
-            * losses.steadiness(output, history, drift.detach(), confidence),
-            "guides": recipe.guides * losses.guidance(guess, crops["guides"], crops["guided"]),
-            "overflow": overflow,
-        }
-        if recipe.grid:
-            terms["grid"] = recipe.grid * losses.grid(output - colour)
-        if recipe.energy:
-            terms["energy"] = recipe.energy * losses.energy(output - colour, target - colour)
-        return terms, torch.cat([output, target], -1)
+        terms, pictures = self._score(self._recipe, crops, head, moved, confidence)
+        guides = self._recipe.guides * losses.guidance(guess, crops["guides"], crops["guided"])
+        return terms | {"guides": guides, "overflow": overflow}, pictures
 
     def __call__(
         self, rng: Generator, frames: list[dict[str, Tensor]], past: Tensor

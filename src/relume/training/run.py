@@ -2,13 +2,14 @@
 
 import os
 import shutil
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from relume.engines.torch.engine import cpu_has_bf16
 from relume.engines.torch.network import BlockModule
 from relume.errors import RelumeError
 from relume.network.plan import FP8_MATRICES
@@ -16,15 +17,17 @@ from relume.training import fused, parameters
 from relume.training.critic import disguise
 from relume.training.descent import descend, follow
 from relume.training.muon import Muon
-from relume.training.objective import Forward, Objective, Terms
+from relume.training.objective import Objective, Terms, score
 from relume.training.recipe import Recipe
 from relume.training.samples import Sampler
 from relume.training.student import Student
 from relume.training.team import Team
+from relume.training.tuning import has_bf16
 from relume.weights.load import load_model
 from relume.weights.model import BASIC_CONTROLS, Model
 
 _CRITIC_RATE = 1e-3
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def _optimisers(student: nn.Module, bf16: bool) -> list[Optimizer]:
@@ -38,12 +41,10 @@ def _optimisers(student: nn.Module, bf16: bool) -> list[Optimizer]:
     return [Muon(matrices, bf16=bf16), adam]
 
 
-def _compile(forward: Forward) -> Forward:
+def _compile(function: _Function) -> _Function:
     if not any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++", "cl"))):
         raise RelumeError("torch.compile needs a C++ compiler. Install one, or pass --eager.")
-    fast = torch.compile(forward, dynamic=False)
-    # Always with gradients, so that one graph serves first and later frames.
-    return lambda lanes: fast(lanes.requires_grad_())
+    return cast(_Function, torch.compile(function, dynamic=False))
 
 
 class Run:
@@ -60,15 +61,19 @@ class Run:
         module = fused.FusedBlock if native else BlockModule
         network = parameters.trainable_network(layout, start, fp8=fp8, module=module)
         self._student = student = Student(network, fp8=fp8).to(device)
-        bf16 = cpu_has_bf16() if device.type == "cpu" else device.type in ("cuda", "xpu")
+        bf16 = has_bf16(device)
 
-        def forward(lanes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        def plain(lanes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             with torch.autocast(device.type, torch.bfloat16, enabled=bf16 and not native):
                 return student(lanes)
 
-        self._objective = Objective(
-            recipe, _compile(forward) if compiled and not native else forward, device
-        )
+        fast = _compile(plain) if compiled and not native else None
+
+        def forward(lanes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            # Always with gradients, so that one graph serves first and later frames.
+            return fast(lanes.requires_grad_()) if fast else plain(lanes)
+
+        self._objective = Objective(recipe, forward, device, _compile(score) if compiled else score)
         self.optimisers = _optimisers(student, bf16)
         self._means = {
             n: p.detach().clone() for n, p in network.named_parameters() if recipe.average

@@ -1,7 +1,7 @@
 """Training an upscaler: one step of it, and the loop."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from relume.training.logs import Logs
 from relume.training.muon import Muon
 from relume.training.pairs import TRAIN
 from relume.training.team import Team
+from relume.training.tuning import has_bf16
 from relume.training.upscaling.clips import ClipSet
 from relume.training.upscaling.fused import FUSED
 from relume.training.upscaling.parameters import Parameters
@@ -47,7 +48,7 @@ class Run:
         matrices = {k: p for k, p in learned.items() if p.ndim == 2 and k not in _NOT_FOR_MUON}
         others = [p for key, p in learned.items() if key not in matrices]
         self.optimisers: list[Optimizer] = [
-            Muon(list(matrices.values()), bf16=False),
+            Muon(list(matrices.values()), bf16=has_bf16(team.device)),
             torch.optim.AdamW(others, betas=(0.9, 0.99), weight_decay=0.0, fused=True),
         ]
         self._means = {key: p.detach().clone() for key, p in learned.items() if recipe.average}
@@ -83,16 +84,6 @@ class Run:
         return self._parameters.export(name, "\n".join(dict.fromkeys(inherited + credits)))
 
 
-@contextlib.contextmanager
-def _no_denormals() -> Iterator[None]:
-    """Far taps and closed gates make gradients so small that a CPU would crawl through them."""
-    torch.set_flush_denormal(True)
-    try:
-        yield
-    finally:
-        torch.set_flush_denormal(False)
-
-
 def train(
     sets: Sequence[ClipSet],
     recipe: UpscalerRecipe,
@@ -113,7 +104,7 @@ def train(
     clips = {f"{s.folder}/{key}": clip for s in sets for key, clip in s.load(TRAIN).items()}
     reels = Reels(clips, recipe, team)
     first = checkpoint.restore(state, run.state, run.optimisers) if resume else 0
-    with contextlib.closing(Logs(logs if team.leads else None, first)) as log, _no_denormals():
+    with contextlib.closing(Logs(logs if team.leads else None, first)) as log:
         for step in range(first, recipe.steps):
             log.add(step, *run.learn(step, reels.at(step)))
             if (step + 1) % reels.round == 0 and team.leads:
