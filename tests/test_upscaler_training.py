@@ -111,7 +111,7 @@ def test_a_stored_checkpoint_keeps_its_meaning(tmp_path):
 
 @pytest.mark.parametrize(("factor", "hdr"), [(2, False), (1.25, True)])
 def test_the_native_operations_give_the_references_output_and_gradients(factor, hdr):
-    recipe = replace(RECIPES["tiny"], batch=2, hdr=hdr)
+    recipe = replace(RECIPES["tiny"], batch=2, hdr=float(hdr))
     layout = Layout((32, 32, 64), (2, 1, 1), 2, residual=True)
     reel = reels.Reels({"": panning(factor=factor)}, recipe, Team()).at(0)
     results = []
