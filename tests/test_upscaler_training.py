@@ -9,7 +9,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import FIXTURES, relative_rms
+from support import FIXTURES
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from upscaling_support import JITTERS, psnr, view
 
@@ -129,8 +129,9 @@ def test_the_native_operations_give_the_references_output_and_gradients(factor, 
             )
         output.square().sum().backward()
         results.append({"output": output.detach()} | {k: w.grad for k, w in weights.items()})
+    assert sum(not want.any() for want in results[0].values()) <= 2  # scores past their limit
     for key, want in results[0].items():
-        assert relative_rms(results[1][key].numpy(), want.numpy()) < 2e-3, key
+        assert (results[1][key] - want).norm() <= 2e-3 * want.norm(), key
 
 
 def test_a_model_grows_without_changing_its_picture():
