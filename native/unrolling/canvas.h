@@ -68,7 +68,9 @@ struct Cubic {
     const float moved = within(position + 3.5f, 0, count + 8), t = moved - Index(moved);
     for (int i = 0; i < 4; ++i) index[i] = clamped(Index(moved) - 5 + i, count);
     weights = ((Four{-0.5f, 1.5f, -1.5f, 0.5f} * t + Four{1, -2.5f, 2, -0.5f}) * t +
-               Four{-0.5f, 0, 0.5f, 0}) * t + Four{0, 1, 0, 0};
+               Four{-0.5f, 0, 0.5f, 0}) *
+                  t +
+              Four{0, 1, 0, 0};
   }
 };
 

@@ -156,8 +156,8 @@ def trainable_network(
                 forms.append(_Plus(torch.tensor(value)))
             elif value is not None:
                 getattr(step, name).copy_(torch.tensor(value))
-            for module in forms:
-                parametrize.register_parametrization(step, name, module, unsafe=True)
+            for layer in forms:
+                parametrize.register_parametrization(step, name, layer, unsafe=True)
     return network
 
 

@@ -26,7 +26,7 @@ def _keep_freed_memory() -> None:
 @contextlib.contextmanager
 def tuned_cpu() -> Iterator[None]:
     _keep_freed_memory()
-    products = torch.backends.mkldnn.matmul
+    products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before = products.fp32_precision
     # This hands FP32 products from MKL to oneDNN, which is twice as fast on Zen 5. Only AMX takes
     # it as leave to round them, which the nearly cancelling first layers could not bear.

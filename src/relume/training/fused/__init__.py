@@ -1,5 +1,6 @@
 """Dense blocks whose forward and backward passes are native kernels, for training on a CPU."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -38,14 +39,14 @@ def _run(
     parts = max(1, min(torch.get_num_threads(), x.shape[:3].numel() // _LEAST_PART))
     packed = _arrays([_strips(p) if p.ndim > 1 else p for p in parameters])
     name, (picture,), result = instruction_set().name, _arrays([x]), x.new_empty(x.shape)
-    pulled, transposed, sums = None, [], []
+    pulled, transposed, sums = None, list[Array](), list[Tensor]()
     if upstream is not None:
         pulled, *transposed = _arrays([upstream, *(_strips(p.T) for p in parameters[:2])])
         sums = [x.new_zeros(parts, *array.shape) for array in packed]
 
     def work(part: int) -> None:
-        backward = pulled, transposed, [total[part].numpy() for total in sums]
-        _halves.run(name, picture, result.numpy(), packed, *shift, part, parts, *backward)
+        out, own = result.numpy(), [total[part].numpy() for total in sums]
+        _halves.run(name, picture, out, packed, *shift, part, parts, pulled, transposed, own)
 
     list((_threads.map if parts > 1 else map)(work, range(parts)))
     totals = (total.sum(0) if parts > 1 else total[0] for total in sums)
@@ -68,12 +69,15 @@ class _Half(torch.autograd.Function):
         return None, gradient, *gradients
 
 
+_half: Callable[..., Tensor] = _Half.apply
+
+
 class FusedBlock(BlockModule):
     """For precision `float`. Global attention has few tokens, and stays with PyTorch."""
 
     def transform(self, x_wide: Tensor) -> Tensor:
         if self.block.kind == "global":
             return super().transform(x_wide)
-        y = _Half.apply((0, 0), x_wide, self.w1, self.w2, self.ffn_skip)
+        y = _half((0, 0), x_wide, self.w1, self.w2, self.ffn_skip)
         attention = self.qkv, self.projection, self.attention_skip, self.head_scale, self.prior
-        return _Half.apply(SHIFTS[self.block.phase], y, *attention)
+        return _half(SHIFTS[self.block.phase], y, *attention)

@@ -8,6 +8,7 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
+from relume.arrays import Array
 from relume.errors import RelumeError
 from relume.training.team import Team
 from relume.training.upscaling.clips import GAME, STILL, VIDEO, Clip
@@ -90,7 +91,7 @@ class Reels:
         draws = (np.arange(batch) + rng.random()) / batch  # so that every batch has a fair mix
         streams = [self._stream(rng, pool if hdr else plain, draw, hdr) for draw in draws]
 
-        def tensor(parts: tuple[np.ndarray, ...]) -> Tensor:  # type: ignore[type-arg]
+        def tensor(parts: tuple[Array, ...]) -> Tensor:
             """[T, B, channels, rows, columns]."""
             stack = torch.from_numpy(np.stack(parts, 1)).to(self._team.device)
             if stack.ndim == 5:

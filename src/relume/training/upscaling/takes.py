@@ -29,17 +29,17 @@ class Take(NamedTuple):
 def _order(rng: Generator, count: int, most: int) -> Array:
     """Frame numbers. Turning round at a clip's ends makes takes that outlast it."""
     if count == 1:
-        return np.zeros(min(most, rng.integers(2, 20)) if rng.random() < 0.015 else 1, int)
-    length = min(most, rng.choice([rng.integers(2, 8), count, most], p=[0.15, 0.35, 0.5]))
+        return np.zeros(min(most, int(rng.integers(2, 20))) if rng.random() < 0.015 else 1, int)
+    length = min(most, rng.choice([int(rng.integers(2, 8)), count, most], p=[0.15, 0.35, 0.5]))
     cycle = np.r_[0:count, count - 2 : 0 : -1]
-    start = rng.choice([0, count - 1, rng.integers(len(cycle))])
+    start = rng.choice([0, count - 1, int(rng.integers(len(cycle)))])
     return cycle[(start + np.arange(length)) % len(cycle)]
 
 
 def _onward(motion: Array, frame: int) -> Array:
     """The motion to the next frame: that frame's own, reversed, unless it hides the pixel."""
     own, later = (motion[i].astype(np.float32) for i in (max(frame, 1), frame + 1))
-    there = np.dstack(np.indices(own.shape[:2], np.float32)[::-1]) - own
+    there = np.moveaxis(np.indices(own.shape[:2], np.float32)[::-1], 0, 2) - own
     found = cv2.remap(
         later, there[..., 0], there[..., 1], cv2.INTER_LINEAR, None, cv2.BORDER_REPLICATE
     )

@@ -37,8 +37,7 @@ class _Kernel(torch.autograd.Function):
         return None, *gradients, *[None] * (len(arrays) - len(gradients))
 
 
-def _run(call: _Call, *inputs: Tensor) -> Tensor:
-    return _Kernel.apply(call, *inputs)
+_run: Callable[..., Tensor] = _Kernel.apply
 
 
 def _activate(z: Tensor) -> Tensor:
