@@ -16,7 +16,6 @@ from relume.network.plan import blocks_of
 from relume.training.fused import _halves
 
 _LEAST_PART = 1024  # tokens. Each part has gradients of its own to clear and to add up
-_threads = ThreadPoolExecutor(thread_name_prefix="relume-halves")
 
 
 def covers(layout: Layout) -> bool:
@@ -48,7 +47,10 @@ def _run(
         out, own = result.numpy(), [total[part].numpy() for total in sums]
         _halves.run(name, picture, out, packed, *shift, part, parts, pulled, transposed, own)
 
-    list((_threads.map if parts > 1 else map)(work, range(parts)))
+    with ThreadPoolExecutor(parts) as threads:
+        others = threads.map(work, range(1, parts))
+        work(0)
+        list(others)
     totals = (total.sum(0) if parts > 1 else total[0] for total in sums)
     return result, [t.transpose(-3, -2).flatten(-2) if t.ndim > 1 else t for t in totals]
 
