@@ -1,4 +1,4 @@
-"""Makes the figures of the training kernels in docs/training.md, on one thread."""
+"""Makes the figures of the training kernels in docs/performance.md, on one thread."""
 
 import functools
 import sys
