@@ -111,7 +111,7 @@ def main() -> None:
     print(f"On {threads} threads, the product rate is {product:.0f} GMAC/s ({before.name}).")
     if before.name == "PyTorch FP32":
         bf16 = in_fresh_process(bf16_rate, threads)
-        print(f"PyTorch's BF16 product, which this CPU must emulate, runs at {bf16:.0f} GMAC/s.")
+        print(f"PyTorch's BF16 product, which this CPU must emulate, runs at {bf16:.3g} GMAC/s.")
     print(f"\n| From {size} | Frame | Network | Its share | Frame over network | Peak memory |")
     print("|---|--:|--:|--:|--:|--:|")
     for (factor, kind), (whole, network, rate, ratio, peak) in zip(cases, results, strict=True):
