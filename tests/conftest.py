@@ -30,6 +30,12 @@ def isa(request, monkeypatch):
     return request.param
 
 
+@pytest.fixture
+def fp32(monkeypatch):
+    """For comparisons finer than BF16, which magnifies the least change of a network's input."""
+    monkeypatch.setenv("RELUME_ISA", next(name for name in INSTRUCTION_SETS if "bf16" not in name))
+
+
 @pytest.fixture(scope="session")
 def records_71():
     return synthetic.records(1)

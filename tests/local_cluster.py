@@ -5,6 +5,7 @@ import os
 import tempfile
 from unittest import mock
 
+import psutil
 from ray.cluster_utils import Cluster
 
 from relume.jobs.cluster import connection
@@ -44,3 +45,13 @@ def two_nodes():
             yield cluster
         finally:
             cluster.shutdown()
+
+
+def kill_a_node(cluster):
+    """With its workers, which would outlive it for long enough to finish a small job."""
+    node = next(iter(cluster.worker_nodes))
+    processes = psutil.Process(node.all_processes["raylet"][0].process.pid).children(recursive=True)
+    cluster.remove_node(node, allow_graceful=False)
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()

@@ -12,7 +12,7 @@ import pytest
 import ray
 from clips import LOSSLESS, packets_of, pictures_of, times_of, write_clip
 from furniture import write_library
-from local_cluster import TOO_SLOW, TRIES, two_nodes
+from local_cluster import TOO_SLOW, TRIES, kill_a_node, two_nodes
 from long_jobs import contents, interrupted, render, shots, write_input
 from support import relume_command
 
@@ -69,7 +69,7 @@ def test_a_node_that_is_killed_midway_leaves_no_trace(tmp_path, cluster, caplog)
 
     def progress(done, _):
         if done and len(cluster.worker_nodes) == 2:
-            cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
+            kill_a_node(cluster)
 
     options |= {"cluster": cluster.address, "progress": progress}
     result = render(source, tmp_path / "spread.mkv", **options)

@@ -220,7 +220,7 @@ colorspaces:
 """
 
 
-def test_an_opencolorio_view_is_the_proxy(tmp_path, monkeypatch):
+def test_an_opencolorio_view_is_the_proxy(tmp_path, monkeypatch, fp32):
     (config := tmp_path / "config.ocio").write_text(CONFIG)
     pixels = samples(3, "float32")
     source = save(tmp_path / "in.exr", pixels)

@@ -87,6 +87,7 @@ def test_the_grade(colour, style, tone, want):
     np.testing.assert_allclose(graded(picture, style, tone) - want, 0, atol=1e-6)
 
 
+@pytest.mark.usefixtures("fp32")
 @pytest.mark.parametrize(
     ("controls", "masked", "lanes"),
     [

@@ -49,12 +49,12 @@ def test_values_outside_the_range_survive_and_nan_does_not_spread(renderer):
     assert np.array_equal(np.isfinite(result), np.isfinite(frame))
 
 
-def test_backends_agree_over_a_clip():
+def test_backends_agree_over_a_clip(isa):
     native, reference = (Renderer(small_model(), backend=name) for name in ("native", "torch"))
     for shift in range(4):
         frame = scenery(120, 64)[:, shift : shift + 96]  # not contiguous
         got, want = (r.render(frame, motion="estimate").astype(int) for r in (native, reference))
-        assert abs(got - want).max() <= 1
+        assert abs(got - want).max() <= (2 if "bf16" in isa else 1)
 
 
 def test_intensity_scales_the_edit_and_leaves_the_history_alone(renderer):
