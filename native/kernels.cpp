@@ -9,6 +9,7 @@ namespace {
 // Takes one window through a whole block.
 template <bool kFp8>
 void window(const Job& job, int index, Unit* memory) {
+  [[maybe_unused]] const MatrixRegisters registers;
   const Block& block = *job.block;
   const Tile tile = Tile::window(job, index);
   const Scratch scratch(memory, memory + kFixedScratchRows * kTile, block.width);
@@ -36,6 +37,7 @@ void bridge(const Job& job, int index, Unit*) {
 
 template <bool kFp8>
 void linear(const Linear& job, int index, Unit* x) {
+  [[maybe_unused]] const MatrixRegisters registers;
   const Index input_rows = job.inputs / kLevelPack<kFp8>;
   const Index output_rows = job.to_level ? job.outputs / kLevelPack<kFp8> : job.outputs;
   const int rows = job.inputs / kPack;
@@ -80,7 +82,7 @@ constexpr const upscaler::Kernels* kUpscaler = &upscaler::RELUME_ISA;
 // An int8 twin has no fp8, and its float kernels stand in that place too.
 #define QUOTED(name) #name
 #define NAME_OF(name) QUOTED(name)
-extern const InstructionSet RELUME_ISA{NAME_OF(RELUME_ISA),    kPack, kByteWeight, kKernels<false>,
+extern const InstructionSet RELUME_ISA{NAME_OF(RELUME_ISA),    kPack, kByOutput, kByteWeight, kKernels<false>,
                                        kKernels<!kByteWeight>, kRows, kUpscaler};
 
 }  // namespace relume

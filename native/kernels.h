@@ -130,6 +130,7 @@ struct Kernels;
 struct InstructionSet {
   const char* name;
   int pack;         // channels per unit of an operand
+  bool by_output;   // a packed matrix keeps each output's units together, not each panel's rows
   int byte_weight;  // if not 0, this is an int8 twin, and that its greatest weight
   Kernels float_kernels, fp8_kernels;
   Rows rows;

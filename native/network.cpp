@@ -22,7 +22,8 @@ uint32_t bf16(float value) {
 }
 
 // From [G, K, N] to [G, N / kPanel, K / pack, kPanel] units: the order in which `product` reads.
-void pack_matrices(const Input& from, const Output& to, int pack) {
+// By output, it is [G, N, K / pack] in the same room.
+void pack_matrices(const Input& from, const Output& to, int pack, bool by_output) {
   require(from.ndim() == 3 && (pack == 1 || pack == 2), "matrix");
   const Index groups = from.shape(0), inputs = from.shape(1), outputs = from.shape(2);
   require(inputs % kLanes == 0 && outputs % kPanel == 0, "matrix");
@@ -39,16 +40,30 @@ void pack_matrices(const Input& from, const Output& to, int pack) {
             panel[j] =
                 pack == 2 ? bf16(p[j]) | bf16(p[j + outputs]) << 16 : std::bit_cast<uint32_t>(p[j]);
           }
-          std::memcpy(units + n * rows + row * kPanel, panel, sizeof panel);
+          for (int j = 0; j < kPanel; ++j) {
+            std::memcpy(units + n * rows + (by_output ? j * rows + row : row * kPanel + j), panel + j, 4);
+          }
         }
       }
     }
   }
 }
 
+// One slice of outputs. Of each 32 units that `decompress` makes, units i and i + 16 share a word.
+void codes_by_output(const uint8_t* codes, Index inputs, Index stride, Unit* units) {
+  auto* bytes = reinterpret_cast<uint8_t*>(units);
+  for (Index k = 0; k < inputs; k += 2) {
+    for (Index n = 0; n < kSlice; ++n) {
+      const size_t unit = (n * inputs + k) / 2;
+      uint8_t* pair = bytes + unit / 32 * 64 + unit % 16 * 4 + unit / 16 % 2 * 2;
+      pair[0] = codes[k * stride + n], pair[1] = codes[(k + 1) * stride + n];
+    }
+  }
+}
+
 // From E4M3 codes [G, K, N] to the compact form of the same, which `decompress` reads.
-void pack_codes(Pool& pool, const Array<const uint8_t>& from, const Output& to, int pack) {
-  require(from.ndim() == 3 && (pack == 1 || pack == 2), "matrix");
+void pack_codes(Pool& pool, const Array<const uint8_t>& from, const Output& to, int pack, bool by_output) {
+  require(from.ndim() == 3 && (pack == 2 || (pack == 1 && !by_output)), "matrix");
   const Index groups = from.shape(0), inputs = from.shape(1), outputs = from.shape(2);
   require(inputs % kQuad == 0 && outputs % kSlice == 0, "matrix");
   const Index rows = inputs / kCodePack, slices = outputs / kSlice;
@@ -57,6 +72,10 @@ void pack_codes(Pool& pool, const Array<const uint8_t>& from, const Output& to, 
   const int offsets[] = {0, pack == 1 ? 4 : 1, 8, pack == 1 ? 12 : 9};
   pool.run(int(groups * slices), [&](int task, int) {
     const Index g = task / slices, first = task % slices * kSlice;
+    if (by_output) {
+      return codes_by_output(from.data() + g * inputs * outputs + first, inputs, outputs,
+                             units + (g * outputs + first) * rows);
+    }
     for (Index row = 0; row < rows; ++row) {
       const Index input = g * inputs + row / 4 * kQuad + row % 4 * pack;
       uint32_t words[kSlice] = {};
@@ -226,14 +245,15 @@ void bind_network(nb::module_& m) {
   nb::class_<InstructionSet>(m, "InstructionSet")
       .def_ro("name", &InstructionSet::name)
       .def_ro("pack", &InstructionSet::pack)
+      .def_ro("by_output", &InstructionSet::by_output)
       .def_ro("byte_weight", &InstructionSet::byte_weight);
   m.def("int8_twin", int8_twin, nb::rv_policy::copy);
   m.def("usable_instruction_sets", usable_instruction_sets, nb::rv_policy::copy);
   m.attr("PANEL") = kPanel;
   m.attr("BYTE_PACK") = kBytePack;
   m.attr("CODE_PACK") = kCodePack;
-  m.def("pack_codes", pack_codes, "pool"_a, "codes"_a, "packed"_a.noconvert(), "pack"_a, unlocked);
-  m.def("pack_matrices", pack_matrices, "source"_a, "packed"_a.noconvert(), "pack"_a, unlocked);
+  m.def("pack_codes", pack_codes, "pool"_a, "codes"_a, "packed"_a.noconvert(), "pack"_a, "by_output"_a, unlocked);
+  m.def("pack_matrices", pack_matrices, "source"_a, "packed"_a.noconvert(), "pack"_a, "by_output"_a, unlocked);
 
   nb::class_<BoundBlock>(m, "Block")
       .def(nb::init<Kind, Ffn, Entry, Exit, int, int, bool, int, int, int, Storage,

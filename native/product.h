@@ -3,6 +3,7 @@
 // A tile is rows of 64 tokens: one row per channel in FP32, one per kPack channels as an operand.
 #pragma once
 
+#include "amx.h"
 #include "arithmetic.h"
 
 namespace relume {
@@ -15,11 +16,12 @@ using Panel = F[kPanel];  // consecutive channels of the same tokens
 // Where the unit for operand row k and output n + j lies, n being a multiple of kPanel.
 // kDeep says that there may be more rows than the nearest cache holds.
 struct Packed {
-  static constexpr bool kAdjacent = true, kDeep = true;
+  static constexpr bool kAdjacent = !kByOutput, kDeep = !kByOutput;
   const Unit* data;
   int rows;
 
   INLINE const Unit* at(int n, int j, int k) const {
+    if constexpr (kByOutput) return data + Index(n + j) * rows + k;
     return data + Index(n) * rows + Index(k) * kPanel + j;
   }
   Packed from_row(int k) const { return {at(0, 0, k), rows}; }
@@ -83,11 +85,73 @@ INLINE void add_row(Panel (&sums)[kVectors], const Unit* x, Layout w, int n, int
   }
 }
 
+#if defined(RELUME_AMX)
+// `sweep` on the matrix registers, for whole squares of rows and a last block of 16 outputs or more. Sums are
+// made 32 outputs by 32 tokens at a time, and finished while the next are being multiplied.
+template <class Start, class Finish>
+INLINE void sweep_squares(const Unit* x, int rows, const Unit* w, Index stride, int outputs,
+                          Start start, Finish finish) {
+  constexpr int kSide = 2 * kSquare;
+  alignas(64) float sums[kSide * kSide], first[kSide * kSide];
+  const int blocks = (outputs + kSide - 1) / kSide * 2;
+  // Where a last block has too few outputs, its second square overlaps its first.
+  const auto second_of = [=](int n) { return outputs - n < kSide ? outputs - n - kSquare : kSquare; };
+  const auto each_panel = [&](int block, auto visit) INLINED {
+    const int n = block / 2 * kSide, t = block % 2 * kSide, second = second_of(n);
+    _Pragma("GCC unroll 1") for (int i = 0; i < kSquare + second; i += kPanel) {
+      const int row = i < kSquare ? i : i + kSquare - second;
+      UNROLL for (int m = 0; m < kSide; m += kWidth) visit(n + i, t + m, i * kSide + m, row * kSide + m);
+    }
+  };
+  bool waiting = false;
+  for (int block = 0; block <= blocks; ++block) {
+    const int n = block / 2 * kSide, t = block % 2 * kSide, second = second_of(n);
+    if (block < blocks) {
+      if constexpr (__is_same(Start, FromZero)) {
+        clear_sums();
+      } else if constexpr (__is_same(Start, From)) {
+        load_sums(start.tile + n * kTile + t, kTile, second);
+      } else {
+        each_panel(block, [&](int output, int token, int at, int) INLINED {
+          UNROLL for (int j = 0; j < kPanel; ++j) store(first + at + j * kSide, start(output + j, token));
+        });
+        load_sums(first, kSide, second);
+      }
+      add_to_sums(x + t, rows, w + n * stride, stride, second);
+    }
+    if (waiting) {
+      each_panel(block - 1, [&](int output, int token, int, int at) INLINED {
+        Panel panel;
+        UNROLL for (int j = 0; j < kPanel; ++j) panel[j] = load(sums + at + j * kSide);
+        finish(output, token, panel);
+      });
+    }
+    waiting = block < blocks && !(__is_same(Finish, ToFloat) && second == kSquare);
+    if (waiting) {
+      store_sums(sums, kSide);
+    } else if constexpr (__is_same(Finish, ToFloat)) {
+      if (block < blocks) store_sums(finish.tile + n * kTile + t, kTile);
+    }
+  }
+}
+#endif
+
 // Calls finish(n, t, panel) for the outputs in `span`, with start(n + j, t) + the sum over `rows`
 // of x times w. Meanwhile it fetches `ahead`, if any: half a cache line for each row of each panel.
 template <bool kOperand, class Layout, class Start, class Finish, class Ahead = std::nullptr_t>
 INLINE void sweep(const Unit* x, Span rows, Layout w, Span span, Start start, Finish finish,
                   Ahead ahead = nullptr) {
+#if defined(RELUME_AMX)
+  constexpr bool kKeys = __is_same(Layout, Keys);
+  const bool whole = kKeys ? rows.count == kSquare : rows.count % kSquare == 0;
+  const bool from_start = (rows.first | span.first) == 0;
+  if (kOperand && whole && from_start && (span.count - 1) % (2 * kSquare) >= kSquare - 1) {
+    alignas(64) Unit turned[kKeys ? kTile * kSquare : 1];
+    if constexpr (kKeys) tokens_as_outputs(w.data, turned);
+    const Index stride = kKeys ? kSquare : w.at(0, 1, 0) - w.data;
+    return sweep_squares(x, rows.count, kKeys ? turned : w.data, stride, span.count, start, finish);
+  }
+#endif
   for (int n = span.first; n < span.first + span.count; n += kPanel) {
     const auto strip = [&]<int kVectors>(int t) INLINED {
       Panel sums[kVectors];

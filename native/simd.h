@@ -48,6 +48,12 @@ constexpr int kPack = 2;
 constexpr int kPack = 1;
 #endif
 
+#if defined(RELUME_AMX)
+constexpr bool kByOutput = true;  // see InstructionSet
+#else
+constexpr bool kByOutput = false;
+#endif
+
 // Rows per turn of the micro-kernel's loop. With AVX-512, four were 4% slower on Ice Lake.
 constexpr int kUnroll = kWidth == 8 ? 4 : 1;
 

@@ -22,6 +22,7 @@ INLINE Tile tile_of(const Job& job, int index) {
 
 template <bool kFp8>
 void step(const Job& job, Step which, int part, Span tiles, Unit* work) {
+  [[maybe_unused]] const MatrixRegisters registers;
   const Block& block = *job.block;
   const int width = block.width;
   const bool dense = block.ffn == Ffn::dense;

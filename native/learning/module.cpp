@@ -17,7 +17,7 @@ namespace {
 const Halves& halves_for([[maybe_unused]] std::string_view set) {
 #if defined(RELUME_X86)
   if (set == "avx512bf16") return avx512bf16_halves;
-  if (set.starts_with("avx512")) return avx512_halves;
+  if (set.starts_with("avx512") || set == "amxbf16") return avx512_halves;
   if (set == "avx2") return avx2_halves;
 #elif defined(RELUME_ARM)
   if (set.starts_with("neon")) return neon_halves;

@@ -85,6 +85,7 @@ inline void draw_detail(const Frame& frame, const Detail& detail, int x, int y, 
 }
 
 inline void run_head(const Frame& frame, const Detail& detail, int y, Unit* memory) {
+  [[maybe_unused]] const MatrixRegisters registers;
   const Scratch scratch(memory);
   const int width = frame.samples.width;
   for (int x = 0; x < width; x += kTile) {

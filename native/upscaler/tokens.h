@@ -124,6 +124,7 @@ inline void leave(const Windows& windows, const Scratch& scratch) {
 }
 
 inline void run_block(const Job& job, int tile, Unit* memory) {
+  [[maybe_unused]] const MatrixRegisters registers;
   const Block& block = *job.block;
   const Windows windows(job, tile);
   const Scratch scratch(memory);

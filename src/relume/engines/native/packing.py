@@ -36,18 +36,18 @@ def _room_for(matrices: Array, pack: int) -> Array:
     return aligned((count, outputs // _kernels.PANEL, inputs // pack, _kernels.PANEL))
 
 
-def pack_matrices(values: Array, pack: int) -> Array:
+def pack_matrices(values: Array, pack: int, by_output: bool = False) -> Array:
     values = values.reshape(-1, *values.shape[-2:])
     packed = _room_for(values, pack)
-    _kernels.pack_matrices(values, packed, pack)
+    _kernels.pack_matrices(values, packed, pack, by_output)
     return packed
 
 
-def _codes(tensor: Array, pack: int, pool: _kernels.Pool) -> Array:
+def _codes(tensor: Array, isa: _kernels.InstructionSet, pool: _kernels.Pool) -> Array:
     codes = tensor if tensor.dtype == np.uint8 else e4m3.codes(e4m3.nearest(tensor))
     codes = np.ascontiguousarray(codes).reshape(-1, *codes.shape[-2:])
     packed = _room_for(codes, _kernels.CODE_PACK)
-    _kernels.pack_codes(pool, codes, packed, pack)
+    _kernels.pack_codes(pool, codes, packed, isa.pack, isa.by_output)
     return packed
 
 
@@ -85,13 +85,13 @@ def pack_block(
         if name in _INNER_MATRICES and isa.byte_weight:
             packed[name] = _bytes(values, isa.byte_weight)
         elif name in FP8_MATRICES:
-            packed[name] = pack_matrices(values, pack)
+            packed[name] = pack_matrices(values, pack, isa.by_output)
         elif name in ("adapter", "head"):
-            packed[name] = pack_matrices(values, 1)
+            packed[name] = pack_matrices(values, 1, isa.by_output)
         elif name == "prior":
             packed[name] = aligned(values.shape)
             packed[name][:] = values.mT
-    packed |= {name: _codes(model.tensors[block.key(name)], pack, pool) for name in compact}
+    packed |= {name: _codes(model.tensors[block.key(name)], isa, pool) for name in compact}
     dx, dy = SHIFTS[block.phase]
     kernel = _kernels.Block(
         _kernels.Kind[block.kind],

@@ -32,9 +32,9 @@ class NativeEngine:
     def __init__(self, model: UpscalerModel, threads: int) -> None:
         self.threads, self.isa, self._layout = threads, instruction_set(), model.layout
         self._kernels, self._team = _kernels.UpscalerStages(self.isa), Team(threads)
-        weights, pack = model.weights(), self.isa.pack
-        self._stages = pack_stages(model.layout, weights, pack)
-        self._detail = pack_detail(weights, pack) if model.layout.residual else None
+        weights = model.weights()
+        self._stages = pack_stages(model.layout, weights, self.isa)
+        self._detail = pack_detail(weights, self.isa) if model.layout.residual else None
         self._stream: _Stream | None = None
         self._outputs = Recycler()
         self._one_frame = threading.Lock()

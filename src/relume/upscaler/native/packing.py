@@ -47,11 +47,11 @@ def _widened(values: Array, groups: int, width: int) -> Array:
     return wider.reshape(*values.shape[:-2], -1)
 
 
-def _packed(weights: Weights, pack: int) -> Weights:
+def _packed(weights: Weights, isa: _kernels.InstructionSet) -> Weights:
     packed = {}
     for key, values in weights.items():
         if values.ndim == 2:
-            packed[key] = pack_matrices(np.ascontiguousarray(values), pack)
+            packed[key] = pack_matrices(np.ascontiguousarray(values), isa.pack, isa.by_output)
         else:
             packed[key] = aligned(values.shape)
             packed[key][:] = values
@@ -76,7 +76,7 @@ def _for_differences(embed: Array) -> Array:
     return cells.reshape(embed.shape)
 
 
-def pack_stages(layout: Layout, weights: Weights, pack: int) -> list[Stage]:
+def pack_stages(layout: Layout, weights: Weights, isa: _kernels.InstructionSet) -> list[Stage]:
     head = {key: weights[key] for key in ("head.weight", "head.bias")}
     weights = weights | {key: _widened(v, 4, _kernels.PREDICTIONS) for key, v in head.items()}
     weights["embed.weight"] = _for_differences(weights["embed.weight"])
@@ -89,13 +89,13 @@ def pack_stages(layout: Layout, weights: Weights, pack: int) -> list[Stage]:
         inputs = len(own["entry.weight"]) // 4 if before else block.width
         outputs = len(own["exit.bias"]) // 4 if after else block.width
         sizes = block.width, block.heads, inputs, outputs
-        stages.append(Stage(block, _kernels.UpscalerBlock(pack, *sizes, _packed(own, pack))))
+        stages.append(Stage(block, _kernels.UpscalerBlock(isa.pack, *sizes, _packed(own, isa))))
     return stages
 
 
-def pack_detail(weights: Weights, pack: int) -> _kernels.UpscalerDetail:
+def pack_detail(weights: Weights, isa: _kernels.InstructionSet) -> _kernels.UpscalerDetail:
     own = _within(weights, "detail")
     last = {"last.weight": np.vstack([own.pop("direct"), own.pop("out.weight")])}
     last["last.bias"] = own.pop("out.bias")
     own |= {key: _widened(values, 1, _kernels.DETAIL_OUTPUTS) for key, values in last.items()}
-    return _kernels.UpscalerDetail(pack, _packed(own, pack))
+    return _kernels.UpscalerDetail(isa.pack, _packed(own, isa))
