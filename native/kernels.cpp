@@ -82,7 +82,8 @@ constexpr const upscaler::Kernels* kUpscaler = &upscaler::RELUME_ISA;
 // An int8 twin has no fp8, and its float kernels stand in that place too.
 #define QUOTED(name) #name
 #define NAME_OF(name) QUOTED(name)
-extern const InstructionSet RELUME_ISA{NAME_OF(RELUME_ISA),    kPack, kByOutput, kByteWeight, kKernels<false>,
-                                       kKernels<!kByteWeight>, kRows, kUpscaler};
+extern const InstructionSet RELUME_ISA{
+    NAME_OF(RELUME_ISA),    kPack, kByOutput, kByteWeight, kKernels<false>,
+    kKernels<!kByteWeight>, kRows, kUpscaler};
 
 }  // namespace relume

@@ -41,7 +41,8 @@ void pack_matrices(const Input& from, const Output& to, int pack, bool by_output
                 pack == 2 ? bf16(p[j]) | bf16(p[j + outputs]) << 16 : std::bit_cast<uint32_t>(p[j]);
           }
           for (int j = 0; j < kPanel; ++j) {
-            std::memcpy(units + n * rows + (by_output ? j * rows + row : row * kPanel + j), panel + j, 4);
+            std::memcpy(units + n * rows + (by_output ? j * rows + row : row * kPanel + j),
+                        panel + j, 4);
           }
         }
       }
@@ -62,7 +63,8 @@ void codes_by_output(const uint8_t* codes, Index inputs, Index stride, Unit* uni
 }
 
 // From E4M3 codes [G, K, N] to the compact form of the same, which `decompress` reads.
-void pack_codes(Pool& pool, const Array<const uint8_t>& from, const Output& to, int pack, bool by_output) {
+void pack_codes(Pool& pool, const Array<const uint8_t>& from, const Output& to, int pack,
+                bool by_output) {
   require(from.ndim() == 3 && (pack == 2 || (pack == 1 && !by_output)), "matrix");
   const Index groups = from.shape(0), inputs = from.shape(1), outputs = from.shape(2);
   require(inputs % kQuad == 0 && outputs % kSlice == 0, "matrix");
@@ -252,8 +254,10 @@ void bind_network(nb::module_& m) {
   m.attr("PANEL") = kPanel;
   m.attr("BYTE_PACK") = kBytePack;
   m.attr("CODE_PACK") = kCodePack;
-  m.def("pack_codes", pack_codes, "pool"_a, "codes"_a, "packed"_a.noconvert(), "pack"_a, "by_output"_a, unlocked);
-  m.def("pack_matrices", pack_matrices, "source"_a, "packed"_a.noconvert(), "pack"_a, "by_output"_a, unlocked);
+  m.def("pack_codes", pack_codes, "pool"_a, "codes"_a, "packed"_a.noconvert(), "pack"_a,
+        "by_output"_a, unlocked);
+  m.def("pack_matrices", pack_matrices, "source"_a, "packed"_a.noconvert(), "pack"_a, "by_output"_a,
+        unlocked);
 
   nb::class_<BoundBlock>(m, "Block")
       .def(nb::init<Kind, Ffn, Entry, Exit, int, int, bool, int, int, int, Storage,

@@ -55,6 +55,18 @@ struct ToFloat {
   }
 };
 
+// Hands FP32 rows to `finish`, as the outputs in `span`.
+template <class Finish>
+INLINE void finish_rows(const float* rows, Span span, Finish finish) {
+  for (int n = 0; n < span.count; n += kPanel) {
+    for (int t = 0; t < kTile; t += kWidth) {
+      Panel panel;
+      UNROLL for (int j = 0; j < kPanel; ++j) panel[j] = From{rows}(n + j, t);
+      finish(span.first + n, t, panel);
+    }
+  }
+}
+
 // The micro-kernel: adds one row of x times the weights of outputs n... to a strip of sums.
 template <bool kOperand, class Layout, int kVectors>
 INLINE void add_row(Panel (&sums)[kVectors], const Unit* x, Layout w, int n, int k) {
@@ -86,8 +98,9 @@ INLINE void add_row(Panel (&sums)[kVectors], const Unit* x, Layout w, int n, int
 }
 
 #if defined(RELUME_AMX)
-// `sweep` on the matrix registers, for whole squares of rows and a last block of 16 outputs or more. Sums are
-// made 32 outputs by 32 tokens at a time, and finished while the next are being multiplied.
+// `sweep` on the matrix registers, for whole squares of rows and a last block of 16 outputs or
+// more. Sums are made 32 outputs by 32 tokens at a time, and finished while the next are being
+// multiplied.
 template <class Start, class Finish>
 INLINE void sweep_squares(const Unit* x, int rows, const Unit* w, Index stride, int outputs,
                           Start start, Finish finish) {
@@ -95,12 +108,15 @@ INLINE void sweep_squares(const Unit* x, int rows, const Unit* w, Index stride, 
   alignas(64) float sums[kSide * kSide], first[kSide * kSide];
   const int blocks = (outputs + kSide - 1) / kSide * 2;
   // Where a last block has too few outputs, its second square overlaps its first.
-  const auto second_of = [=](int n) { return outputs - n < kSide ? outputs - n - kSquare : kSquare; };
+  const auto second_of = [=](int n) {
+    return outputs - n < kSide ? outputs - n - kSquare : kSquare;
+  };
   const auto each_panel = [&](int block, auto visit) INLINED {
     const int n = block / 2 * kSide, t = block % 2 * kSide, second = second_of(n);
     _Pragma("GCC unroll 1") for (int i = 0; i < kSquare + second; i += kPanel) {
       const int row = i < kSquare ? i : i + kSquare - second;
-      UNROLL for (int m = 0; m < kSide; m += kWidth) visit(n + i, t + m, i * kSide + m, row * kSide + m);
+      UNROLL for (int m = 0; m < kSide; m += kWidth)
+          visit(n + i, t + m, i * kSide + m, row * kSide + m);
     }
   };
   bool waiting = false;
@@ -113,7 +129,8 @@ INLINE void sweep_squares(const Unit* x, int rows, const Unit* w, Index stride, 
         load_sums(start.tile + n * kTile + t, kTile, second);
       } else {
         each_panel(block, [&](int output, int token, int at, int) INLINED {
-          UNROLL for (int j = 0; j < kPanel; ++j) store(first + at + j * kSide, start(output + j, token));
+          UNROLL for (int j = 0; j < kPanel; ++j)
+              store(first + at + j * kSide, start(output + j, token));
         });
         load_sums(first, kSide, second);
       }
@@ -193,13 +210,7 @@ INLINE void deep_product(const Unit* x, int rows, Layout w, int outputs, Start s
     for (int k = 0; k < rows; k += kDepth) {
       add_rows(x, {k, rows - k < kDepth ? rows - k : kDepth}, w.from_output(first), sum);
     }
-    for (int n = 0; n < kSlice; n += kPanel) {
-      for (int t = 0; t < kTile; t += kWidth) {
-        Panel panel;
-        UNROLL for (int j = 0; j < kPanel; ++j) panel[j] = From{sum}(n + j, t);
-        finish(first + n, t, panel);
-      }
-    }
+    finish_rows(sum, {first, kSlice}, finish);
   }
 }
 

@@ -65,7 +65,7 @@ struct BoundBlock {
     require(enters ? fits(inputs) || inputs == kInputs : inputs == width, "entry");
     require(exits ? fits(outputs) || outputs == kPredictions : outputs == width, "exit");
     block.width = width;
-    if (enters) block.entry = weights.linear("entry", 4 * inputs, width, pack);
+    if (enters) block.entry = weights.linear("entry", 4 * inputs, width, entry_pack(inputs, pack));
     block.attention = mixer("attention");
     if (weights.has("mixer.value")) block.mixer = mixer("mixer");
     block.up = weights.linear("mlp.up", width, 4 * width, pack);

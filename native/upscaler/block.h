@@ -3,13 +3,12 @@
 // The norms' gains and the scale of the scores are folded into the weights when they are packed.
 #pragma once
 
-#include "../product.h"
 #include "contract.h"
+#include "windows.h"
 
 namespace relume::upscaler {
 namespace {
 
-constexpr int kHeadRows = kHeadWidth / kPack;
 constexpr float kLog2E = 1.44269504f;
 
 struct Scratch {
@@ -36,13 +35,9 @@ inline void fill(const float* bias, int channels, float* sum) {
 // Turns FP32 rows into operands, in place.
 inline void to_operands(float* rows, int channels) {
   if constexpr (kPack == 1) return;
-  for (int n = 0; n < channels; n += kPanel) {
-    for (int t = 0; t < kTile; t += kWidth) {
-      Panel panel;
-      UNROLL for (int j = 0; j < kPanel; ++j) panel[j] = From{rows}(n + j, t);
-      store_packed<false>(rows + t, kTile, n, panel);
-    }
-  }
+  finish_rows(rows, {0, channels}, [=](int n, int t, Panel& panel) INLINED {
+    store_packed<false>(rows + t, kTile, n, panel);
+  });
 }
 
 [[gnu::noinline]] void accumulate(const Unit* x, int inputs, Packed w, int outputs, float* sum) {
@@ -70,48 +65,20 @@ inline void to_operands(float* rows, int channels) {
   }
 }
 
-// `sweep` for one window, whose own tokens are in `w`. It takes several panels at once where a
-// window is too few vectors to hide the latency of their sums.
-template <class Layout, class Start, class Finish>
-INLINE void window_product(const Unit* x, int rows, Layout w, int outputs, Start start,
-                           Finish finish) {
-  constexpr int kVectors = kQuad / kWidth, kPanels = kWidth == 16 ? 4 : 1;
-  for (int n = 0; n < outputs; n += kPanels * kPanel) {
-    Panel sums[kPanels][kVectors];
-    const auto each = [&](auto visit) INLINED {
-      UNROLL for (int p = 0; p < kPanels; ++p) {
-        UNROLL for (int m = 0; m < kVectors; ++m) visit(n + p * kPanel, m * kWidth, sums[p][m]);
-      }
-    };
-    each([&](int first, int t, Panel& panel)
-             INLINED { UNROLL for (int j = 0; j < kPanel; ++j) panel[j] = start(first + j, t); });
-    _Pragma("GCC unroll 1") for (int k = 0; k < rows; ++k) {
-      UNROLL for (int p = 0; p < kPanels; ++p) add_row<true>(sums[p], x, w, n + p * kPanel, k);
-    }
-    each(finish);
-  }
-}
-
 // One head's weights, [key][query] for each window, and the reciprocals of their totals.
 [[gnu::noinline]] void weigh(const Unit* queries, const float* prior, Unit* weights,
                              float* factors) {
   constexpr float kCap = 7.623f * kLog2E;
-  for (int quad = 0; quad < kTile; quad += kQuad) {
-    F totals[kQuad / kWidth] = {};
-    window_product(
-        queries + quad, kHeadRows, Keys{queries + quad}, kQuad,
-        [=](int n, int t) INLINED { return load(prior + n * kQuad + t); },
-        [&](int n, int t, Panel& panel) INLINED {
-          UNROLL for (F& v : panel) {
-            v = limit(v, 1);
-            v = exp2<kPack == 1>(v * (1.5f * kCap - 0.5f * kCap * (v * v)));
-          }
-          totals[t / kWidth] += (panel[0] + panel[1]) + (panel[2] + panel[3]);
-          store_packed<false>(weights + quad + t, kTile, n, panel);
-        });
-    UNROLL for (int t = 0; t < kQuad; t += kWidth)
-        store(factors + quad + t, 1.f / totals[t / kWidth]);
-  }
+  F totals[kTile / kWidth] = {};
+  score_windows(queries, prior, [&](int n, int t, Panel& panel) INLINED {
+    UNROLL for (F& v : panel) {
+      v = limit(v, 1);
+      v = exp2<kPack == 1>(v * (1.5f * kCap - 0.5f * kCap * (v * v)));
+    }
+    totals[t / kWidth] += (panel[0] + panel[1]) + (panel[2] + panel[3]);
+    store_packed<false>(weights + t, kTile, n, panel);
+  });
+  for (int t = 0; t < kTile; t += kWidth) store(factors + t, 1.f / totals[t / kWidth]);
 }
 
 // A table's weights, which are the same for every window.
@@ -148,13 +115,10 @@ inline void mix(const Mixer& mixer, int width, const Scratch& scratch) {
                   }
                 });
     Unit* mixed = scratch.mixed + h * kHeadRows * kTile;
-    for (int quad = 0; quad < kTile; quad += kQuad) {
-      window_product(weights + quad, kQuad / kPack, Values{values + quad / kPack}, kHeadWidth,
-                     FromZero{}, [&](int n, int t, Panel& panel) INLINED {
-                       UNROLL for (F& v : panel) v *= load(factors + quad + t);
-                       store_packed<false>(mixed + quad + t, kTile, n, panel);
-                     });
-    }
+    mix_windows(weights, values, [&](int n, int t, Panel& panel) INLINED {
+      UNROLL for (F& v : panel) v *= load(factors + t);
+      store_packed<false>(mixed + t, kTile, n, panel);
+    });
   }
   const int inputs = mixer.heads * kHeadWidth;
   accumulate(scratch.mixed, inputs, matrix(mixer.projection, inputs), width, scratch.sum);

@@ -13,6 +13,9 @@ constexpr int kInputs = 20;       // per render pixel
 constexpr int kPredictions = 28;  // the head's values per render pixel, padded to whole panels
 constexpr int kDetailInputs = 96, kDetailWidth = 64, kDetailOutputs = 28, kDetailScale = 3;
 
+// The first matrix stays FP32: its inputs are colours, and fill no matrix register.
+static constexpr int entry_pack(int channels, int pack) { return channels == kInputs ? 1 : pack; }
+
 // The network's values: [row][column][channel].
 struct Tokens {
   float* data;

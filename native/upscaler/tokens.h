@@ -98,12 +98,18 @@ inline void enter(const Windows& windows, const Scratch& scratch) {
   const Block& block = *windows.job.block;
   if (!block.entry.weights) return windows.read(1, 0, scratch.sum);
   const int channels = windows.job.source.channels;
-  const Packed w = matrix(block.entry.weights, 4 * channels);
+  const Packed w{block.entry.weights, 4 * channels / entry_pack(channels, kPack)};
   fill(block.entry.bias, block.width, scratch.sum);
   for (int cell = 0; cell < 4; ++cell) {
     windows.read(2, cell, scratch.x);
-    to_operands(scratch.x, channels);
-    accumulate(scratch.x, channels, w.from_row(cell * channels / kPack), block.width, scratch.sum);
+    if (entry_pack(channels, kPack) == kPack) {
+      to_operands(scratch.x, channels);
+      accumulate(scratch.x, channels, w.from_row(cell * channels / kPack), block.width,
+                 scratch.sum);
+    } else {
+      product<false>(scratch.x, channels, w.from_row(cell * channels), block.width,
+                     From{scratch.sum}, ToFloat{scratch.sum});
+    }
   }
   for (int i = 0; i < block.width * kTile; i += kWidth) {
     store(scratch.sum + i, limit(load(scratch.sum + i), 6.28318531f));

@@ -51,7 +51,9 @@ def _packed(weights: Weights, isa: _kernels.InstructionSet) -> Weights:
     packed = {}
     for key, values in weights.items():
         if values.ndim == 2:
-            packed[key] = pack_matrices(np.ascontiguousarray(values), isa.pack, isa.by_output)
+            is_first = key == "entry.weight" and len(values) == 4 * INPUTS  # which stays FP32
+            pack = 1 if is_first else isa.pack
+            packed[key] = pack_matrices(np.ascontiguousarray(values), pack, isa.by_output)
         else:
             packed[key] = aligned(values.shape)
             packed[key][:] = values
