@@ -132,13 +132,19 @@ INLINE F activation(F z) {
 // The activations of a layer's outputs in `span`, as operands.
 [[gnu::noinline]] void activate(const Unit* x, int inputs, Linear layer, Span span, Unit* to) {
   const Packed w = matrix(layer.weights, inputs).from_output(span.first);
-  sweep<true>(
-      x, {0, w.rows}, w, {0, span.count},
-      [bias = layer.bias + span.first](int n, int) INLINED { return splat(bias[n]); },
-      [=](int n, int t, Panel& panel) INLINED {
-        UNROLL for (F& v : panel) v = activation(v);
-        store_packed<false>(to + t, kTile, n, panel);
-      });
+  const float* bias = layer.bias + span.first;
+  const auto finish = [=](int n, int t, Panel& panel) INLINED {
+    UNROLL for (int j = 0; j < kPanel; ++j) {
+      panel[j] = activation(kByOutput ? panel[j] + bias[n + j] : panel[j]);
+    }
+    store_packed<false>(to + t, kTile, n, panel);
+  };
+  if constexpr (kByOutput) {  // a matrix register could take the bias only through memory
+    sweep<true>(x, {0, w.rows}, w, {0, span.count}, FromZero{}, finish);
+  } else {
+    const auto start = [=](int n, int) INLINED { return splat(bias[n]); };
+    sweep<true>(x, {0, w.rows}, w, {0, span.count}, start, finish);
+  }
 }
 
 inline void perceptron(const Block& block, const Scratch& scratch) {
