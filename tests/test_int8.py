@@ -84,3 +84,9 @@ def test_what_cannot_have_it_is_refused(monkeypatch):
     monkeypatch.setenv("RELUME_ISA", "portable")
     with pytest.raises(relume.RelumeError, match="needs AVX2"):
         relume.create_engine(small_model(), precision="int8")
+
+
+@each_set
+def test_it_warns_where_float_is_faster(isa, caplog):
+    relume.Renderer(replace(small_model(), precision="float"), precision="int8")
+    assert ("int8 is slower than float" in caplog.text) == (isa == "amxbf16")

@@ -20,7 +20,8 @@ class ExactEngine(Engine):
 
     def __init__(self, model: Model, precision: str, threads: int) -> None:
         super().__init__(model, precision, threads)
-        product = TensorCore(precision == "exact-blackwell", avx2="avx" in instruction_set().name)
+        has_avx2 = instruction_set().name.startswith(("avx", "amx"))
+        product = TensorCore(precision == "exact-blackwell", has_avx2)
         self._steps = [ExactBlock(model, block, product) for block in blocks_of(model.layout)]
 
     def walk(self, lanes: Array) -> Iterator[tuple[Block, Array, Array]]:

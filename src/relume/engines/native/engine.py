@@ -1,5 +1,6 @@
 """Walking the plan on the CPU kernels."""
 
+import logging
 import os
 import threading
 
@@ -15,6 +16,8 @@ from relume.network.geometry import field_size
 from relume.network.layout import HEAD_VALUES
 from relume.network.plan import Block, Plan, blocks_of, make_plan
 from relume.weights.model import Model, Precision
+
+_log = logging.getLogger("relume")
 
 
 def instruction_set() -> _kernels.InstructionSet:
@@ -37,6 +40,8 @@ def _int8_set(model: Model) -> _kernels.InstructionSet:
         )
     isa = instruction_set()
     if twin := _kernels.int8_twin(isa):
+        if isa.name == "amxbf16":
+            _log.warning("On this CPU int8 is slower than float, which uses AMX. Leave it out.")
         return twin
     raise RelumeError(
         f"Precision int8 needs AVX2, or AVX-512 with VNNI, and the kernels here are {isa.name}. "
