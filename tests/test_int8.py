@@ -73,7 +73,8 @@ def test_the_default_model_stays_45_decibels_from_float(isa, caplog):
     frame = np.asarray(Image.open(FIXTURES / "held-out-input.png").convert("RGB")) / np.float32(255)
     got, want = (relume.Renderer(precision=name).render(frame) for name in ("int8", "float"))
     assert 0 < np.mean((got - want) ** 2) < 10**-4.5
-    assert not caplog.records
+    warnings = ["slower than float" in message for message in caplog.messages]
+    assert warnings == ([True] if isa == "amxbf16" else [])
 
 
 def test_what_cannot_have_it_is_refused(monkeypatch):
@@ -84,9 +85,3 @@ def test_what_cannot_have_it_is_refused(monkeypatch):
     monkeypatch.setenv("RELUME_ISA", "portable")
     with pytest.raises(relume.RelumeError, match="needs AVX2"):
         relume.create_engine(small_model(), precision="int8")
-
-
-@each_set
-def test_it_warns_where_float_is_faster(isa, caplog):
-    relume.Renderer(replace(small_model(), precision="float"), precision="int8")
-    assert ("int8 is slower than float" in caplog.text) == (isa == "amxbf16")
