@@ -80,7 +80,7 @@ inline void catmull_rom(const Call& call) {
   require(channels == 4, "picture");
   const float* positions = shaped(call.inputs[1], {batch, 2, height, width}, "positions");
   shaped(call.result, {batch, 3, height, width}, "result");
-  const Index plane = height * width;
+  const Index plane = height * width, row_length = width;  // Clang 14 captures no binding
   const float* picture = call.inputs[0].data();
   float* gradient = call.gradient(0);
   for (Index b = 0; b < batch; ++b) {
@@ -92,7 +92,7 @@ inline void catmull_rom(const Call& call) {
 #pragma GCC unroll 16
         for (int i = 0; i < 16; ++i) {
           if (i / 4 % 3 == 0 && i % 4 % 3 == 0) continue;
-          const Index at = b * plane + y.index[i / 4] * width + x.index[i % 4];
+          const Index at = b * plane + y.index[i / 4] * row_length + x.index[i % 4];
           visit(4 * at, y.weights[i / 4] * x.weights[i % 4]);
         }
       };
