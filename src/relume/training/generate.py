@@ -13,6 +13,7 @@ import threadpoolctl
 
 from relume.errors import RelumeError
 from relume.training import photographs
+from relume.training.memory import keep_freed_memory
 from relume.training.pairs import HELD_OUT, TRAIN, PairSet, read_picture
 from relume.training.scenes import furniture
 from relume.training.scenes.views import Layers, Studio
@@ -85,7 +86,7 @@ def _check_same(pairs: PairSet) -> None:
 def in_processes(
     workers: int, function: Callable[[int], None], count: int, _: list[Path]
 ) -> Iterator[Iterator[None]]:
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), keep_freed_memory)
     try:
         yield pool.map(function, range(count))
     finally:
