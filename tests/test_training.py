@@ -105,7 +105,7 @@ def test_what_stops_training_is_named_before_it_starts(tmp_path, pairs):
 def test_a_resumed_run_with_every_term_equals_an_unbroken_one(tmp_path, pairs):
     write_pictures(pairs / "photos", [scenery(48, 48, 9)])
     store.save(small_model(), start := tmp_path / "start.safetensors")
-    terms = dict.fromkeys(("guides", "grid", "energy", "features", "adversarial"), 0.01)
+    terms = dict.fromkeys(("light", "guides", "grid", "energy", "features", "adversarial"), 0.01)
     judge = small_judge(tmp_path / "dino", "dinov2")
     models = {"layout": None, "start": str(start), "teacher": str(start), "feature_model": judge}
     recipe = replace(TINY, steps=55, batch=1, average=0.9, **models, **terms)
@@ -174,11 +174,11 @@ def test_only_values_near_the_end_of_fp8_are_penalised():
     assert torch.autograd.grad(loud, student.network.steps[0].adapter)[0].abs().sum() > 0
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_stored_checkpoints_still_resume(version):
     path = FIXTURES / f"run-v{version}.checkpoint"
     model = relume.load_model(FIXTURES / "model-v1.safetensors")  # exported at the first
-    recipe = checkpoint.recipe_of(path, RECIPES["default"] if version < 3 else STORED_V3)
+    recipe = checkpoint.recipe_of(path, RECIPES["default"] if version < 4 else STORED_V4)
     run = Run(recipe, Team(), compiled=False)
     assert checkpoint.restore(path, run.state, run.optimisers) == 50
     assert all(state for optimiser in run.optimisers for state in optimiser.state.values())
@@ -190,9 +190,16 @@ def test_stored_checkpoints_still_resume(version):
 
 
 STORED_V3 = replace(TINY, steps=50, average=0.9, lamps=0.5)
+STORED_V4 = replace(STORED_V3, light=1.0)
 
 
-@pytest.mark.parametrize(("version", "stored"), [(2, "default"), (3, "default-2")])
+def test_a_run_from_before_the_named_recipes_changed_keeps_its_own(caplog):
+    resumed = checkpoint.recipe_of(FIXTURES / "run-v3.checkpoint", RECIPES["default"])
+    assert resumed == replace(STORED_V3, steps=RECIPES["default"].steps)
+    assert "keeps its own recipe" in caplog.text
+
+
+@pytest.mark.parametrize(("version", "stored"), [(2, "default"), (3, "default-2"), (4, "default-2")])
 def test_a_run_keeps_the_model_that_default_meant_at_its_start(
     tmp_path, monkeypatch, version, stored
 ):
@@ -235,6 +242,14 @@ def test_the_grid_term_sees_blocks_and_not_slopes():
     slope = torch.linspace(0, 0.5, 32)[None, :, None, None].expand(1, 32, 32, 3)
     assert losses.grid(slope) < 1e-3
     assert losses.grid(slope[:, ::2].repeat_interleave(2, 1)) > 1
+
+
+def test_the_light_term_weighs_a_deep_shadow_above_its_area():
+    deep, faint = torch.zeros(2, 1, 32, 32, 3)
+    deep[:, :2], faint[:] = 0.8, 0.05  # the same mean error
+    whole, none = torch.ones(1, 1, 1, 1), torch.zeros(1, 1, 1, 1)
+    assert losses.light(deep, whole) > 4 * losses.light(faint, whole) > 0
+    assert losses.light(deep, none) == 0
 
 
 def test_muon_steps_as_pytorchs_does():

@@ -29,6 +29,16 @@ def reconstruction(error: Tensor, hud: Tensor, fidelity: Tensor) -> Tensor:
     return total
 
 
+def light(error: Tensor, fidelity: Tensor) -> Tensor:
+    """Each crop's root mean square error, and that of its gradients in two broad bands.
+
+    Deep shadows are rare and unsure, so any loss that forgives large errors leaves them faint.
+    """
+    bands = [_shrink(error, factor).diff(dim=axis) for factor in (4, 8) for axis in (1, 2)]
+    squares = torch.stack([part.square().mean((1, 2, 3)) for part in (error, *bands)])
+    return (fidelity.flatten() * ((squares + 0.01**2).sqrt() - 0.01)).sum(0).mean()
+
+
 def steadiness(output: Tensor, history: Tensor, drift: Tensor, confidence: Tensor) -> Tensor:
     """The change from the history, wherever the target's own `drift` shows that it is right."""
     right = confidence * torch.exp(-drift.abs().mean(-1, keepdim=True) / 0.02)

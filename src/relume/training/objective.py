@@ -33,6 +33,8 @@ def score(
         "reconstruction": losses.reconstruction(output - target, crops["hud"], crops["fidelity"]),
         "steady": recipe.steady * losses.steadiness(output, history, drift.detach(), confidence),
     }
+    if recipe.light:
+        terms["light"] = recipe.light * losses.light(output - target, crops["fidelity"])
     if recipe.grid:
         terms["grid"] = recipe.grid * losses.grid(output - colour)
     if recipe.energy:

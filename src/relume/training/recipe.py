@@ -17,7 +17,7 @@ _COUNTS = {
     "frames": (1, 16),
     "seed": (0, 2**32 - 1),
 }
-_WEIGHTS = ("steady", "guides", "grid", "energy", "features", "adversarial")
+_WEIGHTS = ("light", "steady", "guides", "grid", "energy", "features", "adversarial")
 _AMOUNTS = {"learning_rate": 1, "blend_scale": 1, "average": 0.99999, "anchor": 1, "lamps": 1}
 _AMOUNTS |= dict.fromkeys(_WEIGHTS, 1000)
 
@@ -59,6 +59,7 @@ class Recipe:
     adversarial: float = 0.0
     anchor: float = 0.1
     lamps: float = 0.0
+    light: float = 0.0
 
     def __post_init__(self) -> None:
         check_numbers(self, _COUNTS, _AMOUNTS)
@@ -103,27 +104,29 @@ LAYOUTS = {
 }
 _DEFAULT = Recipe(
     LAYOUTS["default"],
-    steps=60_000,
-    batch=4,
+    steps=30_000,
+    batch=8,
     crop=192,
     large_batch=0,
-    learning_rate=7e-4,
-    blend_scale=0.85,
+    learning_rate=1.2e-3,
+    blend_scale=0.9,
     average=0.998,
     frames=3,
-    steady=2.0,
-    guides=0.02,
-    grid=0.01,
+    light=1.5,
+    steady=4.0,
+    guides=0.3,
+    grid=0.02,
     energy=1.5,
     lamps=0.35,
 )
-_TUNE = replace(_DEFAULT, layout=None, start="default", steps=1000, learning_rate=5e-4)
+_TUNE = replace(_DEFAULT, layout=None, start="default", steps=1000, batch=4, learning_rate=5e-4)
 RECIPES = {
     "default": _DEFAULT,
     "fast": replace(
         _DEFAULT, layout=LAYOUTS["fast"], start="default", teacher="default", steps=8000
     ),
     "tune": _TUNE,
-    "look": replace(_TUNE, adversarial=0.01, features=0.02),
+    # Without targets, `light` would only hold each frame to itself.
+    "look": replace(_TUNE, light=0.0, steady=2.0, grid=0.01, adversarial=0.01, features=0.02),
     "tiny": Recipe(LAYOUTS["tiny"], steps=300, crop=32, frames=2),
 }
