@@ -1,11 +1,12 @@
 """Compiling the engine's launches for a GPU that is not here, and reading what came out.
 
-Triton must not be in its interpreter, so tests run this file as a program.
+Triton must not be in its interpreter, so tests run this file as a program, with targets' names.
 """
 
 import json
 import re
 import subprocess
+import sys
 import tempfile
 from dataclasses import asdict, dataclass
 from unittest import mock
@@ -127,7 +128,7 @@ def representatives(target):
 
 
 if __name__ == "__main__":
-    for target in TESTED.values():
+    for target in map(TESTED.get, sys.argv[1:]):
         jobs = representatives(target)
         triton.runtime.driver.set_active(Driver(target))
         compile_all(jobs, threads=1)

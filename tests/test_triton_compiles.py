@@ -24,20 +24,22 @@ INSTRUCTIONS = {
     "gfx942": "mfma fp8",
     "gfx1100": "wmma f16",
 }
+# Each takes 20 seconds, so all are left to tests/checks/gpus.
+TARGETS = list(TESTED) if os.environ.get("RELUME_TEST_EVERY_GPU") else ["sm_89", "gfx942"]
 
 
 @pytest.fixture(scope="module")
 def compiled():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["TRITON_DISABLE_LINE_INFO"] = "1"  # which only profilers read
-    command = [sys.executable, Path(__file__).with_name("offline_gpu.py")]
+    command = [sys.executable, Path(__file__).with_name("offline_gpu.py"), *TARGETS]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1800)
     assert done.returncode == 0, done.stderr[-3000:]
     return ChainMap(*map(json.loads, done.stdout.splitlines()))
 
 
 @pytest.mark.xdist_group("triton-compiles")
-@pytest.mark.parametrize("target", TESTED)
+@pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_compiles(compiled, target):
     reports = compiled[target]
     assert {shape.split()[0] for shape in reports} == NETWORK | PIXELS

@@ -25,11 +25,15 @@ build_package() {
   "$cmake" --install "$work/build" --prefix "$work/site" >/dev/null
 }
 
-# Runs tests/awkward_frames.py on that package, with the named sets or else all. -S keeps an
-# editable install from taking its place.
-check_package() {
+# Runs Python with that package. -S keeps an editable install from taking its place.
+with_package() {
   local packages
   packages=$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
-  PYTHONPATH=$work/site:$packages "${launcher[@]}" "$python" -S "$repo/tests/awkward_frames.py" "$@"
+  PYTHONPATH=$work/site:$packages "${launcher[@]}" "$python" -S "$@"
+}
+
+# Runs tests/awkward_frames.py on it, with the named sets or else all.
+check_package() {
+  with_package "$repo/tests/awkward_frames.py" "$@"
 }
 launcher=(env)
