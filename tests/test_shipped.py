@@ -10,6 +10,7 @@ from support import FIXTURES
 import relume
 from relume.training.evaluation.baseline import best_filter
 from relume.training.evaluation.measures import grid, psnr
+from relume.training.recipe import RECIPES
 
 SIDE = 160
 
@@ -38,6 +39,11 @@ def test_every_shipped_model_is_small_and_has_a_card():
     for path in models:
         assert path.stat().st_size <= 10e6
         assert "CC BY" in path.with_suffix(".md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("name", ["default"])
+def test_each_has_the_layout_of_its_recipe(name):
+    assert relume.load_model(name).layout == RECIPES[name].layout
 
 
 @pytest.mark.parametrize(

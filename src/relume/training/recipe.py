@@ -96,7 +96,7 @@ def _ours(*levels: tuple[int, int]) -> Layout:
 
 
 LAYOUTS = {
-    "default": _ours((32, 2), (64, 2), (96, 2), (128, 1)),
+    "default": _ours((32, 2), (64, 2), (96, 2), (128, 2)),
     "fast": _ours((32, 1), (64, 1), (96, 1), (128, 1)),
     "tiny": _ours((32, 1)),
     "nvidia-71": NVIDIA_71,
