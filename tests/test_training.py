@@ -199,7 +199,9 @@ def test_a_run_from_before_the_named_recipes_changed_keeps_its_own(caplog):
     assert "keeps its own recipe" in caplog.text
 
 
-@pytest.mark.parametrize(("version", "stored"), [(2, "default"), (3, "default-2"), (4, "default-2")])
+@pytest.mark.parametrize(
+    ("version", "stored"), [(2, "default"), (3, "default-2"), (4, "default-2")]
+)
 def test_a_run_keeps_the_model_that_default_meant_at_its_start(
     tmp_path, monkeypatch, version, stored
 ):
