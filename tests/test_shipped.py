@@ -41,13 +41,19 @@ def test_every_shipped_model_is_small_and_has_a_card():
         assert "CC BY" in path.with_suffix(".md").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("name", ["default"])
+@pytest.mark.parametrize("name", ["default", "fast"])
 def test_each_has_the_layout_of_its_recipe(name):
     assert relume.load_model(name).layout == RECIPES[name].layout
 
 
 @pytest.mark.parametrize(
-    ("model", "pairs", "margin"), [("default-1", "held-out", 1.5), ("default-2", "held-out-2", 0.5)]
+    ("model", "pairs", "margin"),
+    [
+        ("default-1", "held-out", 1.5),
+        ("default-2", "held-out-2", 0.5),
+        ("glow-1", "held-out-2", 1.0),
+        ("fast-1", "held-out-2", 0.5),
+    ],
 )
 def test_each_beats_the_best_filter_on_its_own_kind_of_pairs(isa, model, pairs, margin):
     frames, targets = held_out(pairs)
@@ -69,19 +75,21 @@ def test_it_draws_the_same_in_a_large_frame():
     assert score(large, TARGETS) > score(render(), TARGETS) - 1
 
 
+@pytest.mark.parametrize("model", ["default", "glow", "fast"])
 @pytest.mark.parametrize(("control", "other"), [("tone", "structure"), ("structure", "tone")])
-def test_each_slider_acts_steadily(control, other):
+def test_each_slider_acts_steadily(model, control, other):
     distances = [
-        score(render(**{control: value, other: 0}), FRAMES) for value in (0, 0.33, 0.67, 1)
+        score(render(model, **{control: value, other: 0}), FRAMES) for value in (0, 0.33, 0.67, 1)
     ]
     assert distances[0] > 45
     assert (np.diff(distances) < -1).all()
 
 
-def test_a_still_clip_neither_flickers_nor_drifts():
+@pytest.mark.parametrize("model", ["default", "glow", "fast"])
+def test_a_still_clip_neither_flickers_nor_drifts(model):
     still, clips = np.zeros((SIDE, SIDE, 2), np.float32), []
     for frame in FRAMES:
-        renderer = relume.Renderer()
+        renderer = relume.Renderer(model)
         clips.append([renderer.render(frame, motion=still) for _ in range(30)])
     first, *_, previous, last = np.swapaxes(clips, 0, 1)
     assert abs(last - previous).mean() * 255 < 0.2
