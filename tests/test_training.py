@@ -21,10 +21,14 @@ from relume.frame.reference import Pixels
 from relume.network.geometry import Size
 from relume.network.layout import Level
 from relume.training import checkpoint, losses, parameters, recurrence
+from relume.training.dataset import Dataset
 from relume.training.lamps import Lamps
 from relume.training.muon import Muon
+from relume.training.objective import Objective
+from relume.training.pairs import PairSet
 from relume.training.recipe import RECIPES
 from relume.training.run import Run
+from relume.training.samples import Sampler
 from relume.training.student import Student
 from relume.training.team import Team
 from relume.weights import e4m3, store
@@ -105,7 +109,8 @@ def test_what_stops_training_is_named_before_it_starts(tmp_path, pairs):
 def test_a_resumed_run_with_every_term_equals_an_unbroken_one(tmp_path, pairs):
     write_pictures(pairs / "photos", [scenery(48, 48, 9)])
     store.save(small_model(), start := tmp_path / "start.safetensors")
-    terms = dict.fromkeys(("light", "guides", "grid", "energy", "features", "adversarial"), 0.01)
+    names = "light", "guides", "grid", "energy", "sizes", "features", "adversarial"
+    terms = dict.fromkeys(names, 0.01)
     judge = small_judge(tmp_path / "dino", "dinov2")
     models = {"layout": None, "start": str(start), "teacher": str(start), "feature_model": judge}
     recipe = replace(TINY, steps=55, batch=1, average=0.9, **models, **terms)
@@ -174,11 +179,11 @@ def test_only_values_near_the_end_of_fp8_are_penalised():
     assert torch.autograd.grad(loud, student.network.steps[0].adapter)[0].abs().sum() > 0
 
 
-@pytest.mark.parametrize("version", [1, 2, 3, 4])
+@pytest.mark.parametrize("version", [1, 2, 3, 4, 5])
 def test_stored_checkpoints_still_resume(version):
     path = FIXTURES / f"run-v{version}.checkpoint"
     model = relume.load_model(FIXTURES / "model-v1.safetensors")  # exported at the first
-    recipe = checkpoint.recipe_of(path, RECIPES["default"] if version < 4 else STORED_V4)
+    recipe = checkpoint.recipe_of(path, RECIPES["default"] if version < 5 else STORED_V5)
     run = Run(recipe, Team(), compiled=False)
     assert checkpoint.restore(path, run.state, run.optimisers) == 50
     assert all(state for optimiser in run.optimisers for state in optimiser.state.values())
@@ -191,16 +196,18 @@ def test_stored_checkpoints_still_resume(version):
 
 STORED_V3 = replace(TINY, steps=50, average=0.9, lamps=0.5)
 STORED_V4 = replace(STORED_V3, light=1.0)
+STORED_V5 = replace(STORED_V4, sizes=0.5)
 
 
-def test_a_run_from_before_the_named_recipes_changed_keeps_its_own(caplog):
-    resumed = checkpoint.recipe_of(FIXTURES / "run-v3.checkpoint", RECIPES["default"])
-    assert resumed == replace(STORED_V3, steps=RECIPES["default"].steps)
+@pytest.mark.parametrize(("version", "stored"), [(3, STORED_V3), (4, STORED_V4)])
+def test_a_run_from_before_the_named_recipes_changed_keeps_its_own(caplog, version, stored):
+    resumed = checkpoint.recipe_of(FIXTURES / f"run-v{version}.checkpoint", RECIPES["default"])
+    assert resumed == replace(stored, steps=RECIPES["default"].steps)
     assert "keeps its own recipe" in caplog.text
 
 
 @pytest.mark.parametrize(
-    ("version", "stored"), [(2, "default"), (3, "default-2"), (4, "default-2")]
+    ("version", "stored"), [(2, "default"), (3, "default-2"), (5, "default-2")]
 )
 def test_a_run_keeps_the_model_that_default_meant_at_its_start(
     tmp_path, monkeypatch, version, stored
@@ -252,6 +259,31 @@ def test_the_light_term_weighs_a_deep_shadow_above_its_area():
     whole, none = torch.ones(1, 1, 1, 1), torch.zeros(1, 1, 1, 1)
     assert losses.light(deep, whole) > 4 * losses.light(faint, whole) > 0
     assert losses.light(deep, none) == 0
+
+
+def test_the_tone_term_sees_brightness_and_not_detail():
+    rows = torch.tensor([0.1, -0.1]).repeat(32)[None, :, None, None].expand(1, 64, 64, 3)
+    assert losses.tone(torch.zeros(1, 32, 32, 3), rows) < 1e-6
+    assert losses.tone(torch.full((1, 32, 32, 3), 0.1), rows) > 0.08
+
+
+def test_the_sizes_term_draws_a_small_frames_tone_to_a_large_ones(pairs):
+    recipe, level = replace(RECIPES["default"], crop=48, sizes=1.0), torch.zeros(2).requires_grad_()
+    (batch,), past = Sampler(
+        Dataset([PairSet.open(pairs)], 48, photos=False), recipe, Team()
+    ).batch(0)
+    crops = {key: torch.from_numpy(array) for key, array in batch.items()}
+
+    def brightens_large_frames(lanes):
+        head = (level[0] if lanes.shape[1] < 48 else level[1] + 0.2).expand(*lanes.shape[:3], 4)
+        return head, head, torch.zeros(())
+
+    objective = Objective(recipe, brightens_large_frames, torch.device("cpu"))
+    terms, _ = objective(None, [crops], torch.from_numpy(past), recipe.smaller(0))
+    small, large = torch.autograd.grad(terms["sizes"], level)[0]
+    assert small < 0 == large
+    assert [RECIPES["default"].smaller(step) for step in range(5)] == [64, None, 96, None, 128]
+    assert TINY.smaller(0) is None
 
 
 def test_muon_steps_as_pytorchs_does():

@@ -68,6 +68,14 @@ def energy(edit: Tensor, wanted: Tensor) -> Tensor:
     return torch.stack(bands).mean()
 
 
+def tone(small_edit: Tensor, large_edit: Tensor) -> Tensor:
+    """The difference between the edits of one picture at two sizes, each seen as 8x8 cells."""
+    small, large = (
+        F.adaptive_avg_pool2d(edit.permute(0, 3, 1, 2), 8) for edit in (small_edit, large_edit)
+    )
+    return _charbonnier(small - large, 0.01).mean()
+
+
 def guidance(guess: Tensor, guides: Tensor, guided: Tensor) -> Tensor:
     """Normals and occlusion, as read from an inner layer."""
     error = guess - _shrink(guides, guides.shape[1] // guess.shape[1])

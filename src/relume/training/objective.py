@@ -7,10 +7,13 @@ import torch.nn.functional as F
 from numpy.random import Generator
 from torch import Tensor
 
+from relume.frame.lanes import COLOUR, NOISE
 from relume.training import losses, recurrence
 from relume.training.critic import Critic, disguise
 from relume.training.features import DinoDistance
 from relume.training.recipe import Recipe
+
+_SMALL_SHARE = 1 / 9  # the shrunken crops' pixels, as a share of the batch's
 
 Forward = Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]
 Terms = dict[str, Tensor]
@@ -61,8 +64,18 @@ class Objective:
         guides = self._recipe.guides * losses.guidance(guess, crops["guides"], crops["guided"])
         return terms | {"guides": guides, "overflow": overflow}, pictures
 
+    def _sizes(self, side: int, crops: dict[str, Tensor], output: Tensor) -> Tensor:
+        """How far the tone of some crops strays from their `output` when they shrink to `side`."""
+        count = max(1, round(len(output) * (output.shape[1] / side) ** 2 * _SMALL_SHARE))
+        lanes, colour = crops["lanes"][-count:], crops["colour"][-count:]
+        small = F.interpolate(lanes.permute(0, 3, 1, 2), side, mode="area").permute(0, 2, 3, 1)
+        small[..., NOISE] = lanes[:, :side, :side, NOISE]  # averaging would weaken it
+        before = small[..., COLOUR] * 8 + 0.5
+        after = recurrence.fresh(self._forward(small.contiguous())[0], before)
+        return losses.tone(after - before, output[-count:].detach() - colour)
+
     def __call__(
-        self, rng: Generator, frames: list[dict[str, Tensor]], past: Tensor
+        self, rng: Generator, frames: list[dict[str, Tensor]], past: Tensor, smaller: int | None
     ) -> tuple[Terms, Tensor]:
         """The weighted terms, and the last frame's output and target."""
         total: Terms = {}
@@ -70,6 +83,8 @@ class Objective:
             terms, past = self._frame(crops, past)
             total = {name: total.get(name, 0) + term / len(frames) for name, term in terms.items()}
         output, target = past[..., :3], past[..., 3:].detach()
+        if smaller:
+            total["sizes"] = self._recipe.sizes * self._sizes(smaller, frames[-1], output)
         if self._dino:  # it costs more than the model, so it sees a quarter of the crops
             some = slice(-max(1, len(output) // 4), None)
             total["features"] = self._recipe.features * self._dino(output[some], target[some])

@@ -17,7 +17,7 @@ _COUNTS = {
     "frames": (1, 16),
     "seed": (0, 2**32 - 1),
 }
-_WEIGHTS = ("light", "steady", "guides", "grid", "energy", "features", "adversarial")
+_WEIGHTS = ("light", "steady", "guides", "grid", "energy", "sizes", "features", "adversarial")
 _AMOUNTS = {"learning_rate": 1, "blend_scale": 1, "average": 0.99999, "anchor": 1, "lamps": 1}
 _AMOUNTS |= dict.fromkeys(_WEIGHTS, 1000)
 
@@ -60,6 +60,7 @@ class Recipe:
     anchor: float = 0.1
     lamps: float = 0.0
     light: float = 0.0
+    sizes: float = 0.0
 
     def __post_init__(self) -> None:
         check_numbers(self, _COUNTS, _AMOUNTS)
@@ -84,6 +85,12 @@ class Recipe:
     def unrolled(self, step: int) -> int:
         """The number of frames that gradients pass through at `step`."""
         return self.frames if step % _CLIP_EVERY == 3 else 1
+
+    def smaller(self, step: int) -> int | None:
+        """For `sizes`, the side at which `step` sees some crops again: 1/3 to 2/3 of `crop`."""
+        if not self.sizes or step % 2:
+            return None
+        return 16 * max(1, round(self.crop * (2 + step // 2 % 3) / 6 / 16))
 
     def rate(self, step: int) -> float:
         """The learning rate's factor: a warm-up, a plateau, and a linear fall to zero."""
@@ -118,6 +125,7 @@ _DEFAULT = Recipe(
     grid=0.02,
     energy=1.5,
     lamps=0.35,
+    sizes=0.5,
 )
 _TUNE = replace(_DEFAULT, layout=None, start="default", steps=1000, batch=4, learning_rate=5e-4)
 RECIPES = {

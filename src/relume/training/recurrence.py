@@ -22,8 +22,13 @@ def with_history(lanes: Tensor, history: Tensor, confidence: Tensor) -> Tensor:
     return torch.cat([lanes[..., : lane.HISTORY.start], mixed, lanes[..., lane.HISTORY.stop :]], -1)
 
 
+def fresh(head: Tensor, colour: Tensor) -> Tensor:
+    """The edited frame. Clipped pixels still get gradients."""
+    edited = colour + head[..., :3] / 4
+    return edited + (edited.clamp(0, 1) - edited).detach()
+
+
 def picture(head: Tensor, colour: Tensor, history: Tensor, cap: Tensor) -> Tensor:
     """The edit blended with the history. `cap` is the blend scale times the confidence."""
-    fresh = colour + head[..., :3] / 4
-    fresh = fresh + (fresh.clamp(0, 1) - fresh).detach()  # clipped pixels still get gradients
-    return fresh + cap * head[..., 3:].sigmoid() * (history - fresh)
+    new = fresh(head, colour)
+    return new + cap * head[..., 3:].sigmoid() * (history - new)

@@ -92,7 +92,8 @@ class Run:
         rng = np.random.default_rng([recipe.seed, step, self._team.rank, 1])
         batch, before = sampler.batch(step)
         frames = [{k: torch.from_numpy(v).to(device) for k, v in crops.items()} for crops in batch]
-        terms, past = self._objective(rng, frames, torch.from_numpy(before).to(device))
+        past = torch.from_numpy(before).to(device)
+        terms, past = self._objective(rng, frames, past, recipe.smaller(step))
         sampler.remember(past.cpu().numpy())
         for optimiser in self.optimisers[:2]:
             optimiser.param_groups[0]["lr"] = recipe.learning_rate * recipe.rate(step)
