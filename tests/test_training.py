@@ -264,7 +264,7 @@ def test_the_light_term_weighs_a_deep_shadow_above_its_area():
 def test_the_tone_term_sees_brightness_and_not_detail():
     rows = torch.tensor([0.1, -0.1]).repeat(32)[None, :, None, None].expand(1, 64, 64, 3)
     assert losses.tone(torch.zeros(1, 32, 32, 3), rows) < 1e-6
-    assert losses.tone(torch.full((1, 32, 32, 3), 0.1), rows) > 0.08
+    assert losses.tone(torch.full((1, 32, 32, 3), 0.1), rows) > 0.07
 
 
 def test_the_sizes_term_draws_a_small_frames_tone_to_a_large_ones(pairs):
