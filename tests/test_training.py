@@ -267,7 +267,7 @@ def test_the_tone_term_sees_brightness_and_not_detail():
     assert losses.tone(torch.full((1, 32, 32, 3), 0.1), rows) > 0.07
 
 
-def test_the_sizes_term_draws_a_small_frames_tone_to_a_large_ones(pairs):
+def test_the_sizes_term_draws_the_tones_of_small_and_large_frames_together(pairs):
     recipe, level = replace(RECIPES["default"], crop=48, sizes=1.0), torch.zeros(2).requires_grad_()
     (batch,), past = Sampler(
         Dataset([PairSet.open(pairs)], 48, photos=False), recipe, Team()
@@ -281,7 +281,7 @@ def test_the_sizes_term_draws_a_small_frames_tone_to_a_large_ones(pairs):
     objective = Objective(recipe, brightens_large_frames, torch.device("cpu"))
     terms, _ = objective(None, [crops], torch.from_numpy(past), recipe.smaller(0))
     small, large = torch.autograd.grad(terms["sizes"], level)[0]
-    assert small < 0 == large
+    assert small < 0 < large < -small  # the crop itself is left to its target
     assert [RECIPES["default"].smaller(step) for step in range(5)] == [64, None, 96, None, 128]
     assert TINY.smaller(0) is None
 

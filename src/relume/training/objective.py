@@ -25,6 +25,10 @@ def _planar(pictures: Tensor) -> Tensor:
     return pictures.permute(0, 3, 1, 2).contiguous().permute(0, 2, 3, 1)
 
 
+def _resized(pictures: Tensor, side: int, mode: str) -> Tensor:
+    return F.interpolate(pictures.permute(0, 3, 1, 2), side, mode=mode).permute(0, 2, 3, 1)
+
+
 def score(
     recipe: Recipe, crops: Terms, head: Tensor, moved: Tensor, confidence: Tensor
 ) -> tuple[Terms, Tensor]:
@@ -64,15 +68,24 @@ class Objective:
         guides = self._recipe.guides * losses.guidance(guess, crops["guides"], crops["guided"])
         return terms | {"guides": guides, "overflow": overflow}, pictures
 
+    def _edit(self, lanes: Tensor, noisy: Tensor) -> Tensor:
+        """Of resized `lanes`. Resizing weakens their noise, so they get that of `noisy`."""
+        lanes, side = lanes.contiguous().clone(), lanes.shape[1]
+        lanes[..., NOISE] = noisy[: len(lanes), :side, :side, NOISE]
+        before = lanes[..., COLOUR] * 8 + 0.5
+        return recurrence.fresh(self._forward(lanes)[0], before) - before
+
     def _sizes(self, side: int, crops: dict[str, Tensor], output: Tensor) -> Tensor:
-        """How far the tone of some crops strays from their `output` when they shrink to `side`."""
-        count = max(1, round(len(output) * (output.shape[1] / side) ** 2 * _SMALL_SHARE))
-        lanes, colour = crops["lanes"][-count:], crops["colour"][-count:]
-        small = F.interpolate(lanes.permute(0, 3, 1, 2), side, mode="area").permute(0, 2, 3, 1)
-        small[..., NOISE] = lanes[:, :side, :side, NOISE]  # averaging would weaken it
-        before = small[..., COLOUR] * 8 + 0.5
-        after = recurrence.fresh(self._forward(small.contiguous())[0], before)
-        return losses.tone(after - before, output[-count:].detach() - colour)
+        """How far the tone strays when some crops shrink to `side`, and when one is enlarged."""
+        edit, full = output.detach() - crops["colour"], output.shape[1]
+        count = max(1, round(len(output) * (full / side) ** 2 * _SMALL_SHARE))
+        # Those that are edited most, since a lamp's glow is what gets lost.
+        chosen = _resized(edit, 8, "area").square().mean((1, 2, 3)).topk(count).indices
+        lanes = crops["lanes"][chosen]
+        shrunk = losses.tone(self._edit(_resized(lanes, side, "area"), lanes), edit[chosen])
+        least = _resized(lanes[:1], 16 * max(1, full // 64), "area")
+        soft = _resized(least, full, "bilinear")
+        return (shrunk + losses.tone(self._edit(least, lanes), self._edit(soft, lanes))) / 2
 
     def __call__(
         self, rng: Generator, frames: list[dict[str, Tensor]], past: Tensor, smaller: int | None
