@@ -36,8 +36,8 @@ class Lamps:
     def choose(cls, rng: Generator, normal: Array) -> "Lamps":
         pool = rng.random() < 0.3
         cover, glow = _pool(rng, normal) if pool else _panels(rng, len(normal))
-        cover = cover * (np.linalg.norm(normal, axis=-1) > 0.05)  # the sky has no normal
-        cover = _blur(cover.astype(np.float32), rng.choice([0.3, 0.7, 1.5]))[..., None]
+        cover = _blur(cover.astype(np.float32), rng.choice([0.3, 0.7, 1.5, 3]))[..., None]
+        cover *= np.linalg.norm(normal, axis=-1, keepdims=True) > 0.05  # the sky has no normal
         return cls(cover, (cover * glow).astype(np.float32), 1.5 if pool else 3.0)
 
     def apply(self, rng: Generator, frame: Array, target: Array, hud: Array) -> tuple[Array, Array]:
