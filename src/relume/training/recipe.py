@@ -125,7 +125,7 @@ _DEFAULT = Recipe(
     grid=0.02,
     energy=1.5,
     lamps=0.35,
-    sizes=4.0,
+    sizes=8.0,
 )
 _TUNE = replace(_DEFAULT, layout=None, start="default", steps=1000, batch=4, learning_rate=5e-4)
 RECIPES = {
