@@ -82,6 +82,28 @@ def test_pairs_resume_with_the_same_pictures_and_never_mix(tmp_path, pairs, asse
     assert (run.returncode, "other settings" in run.stderr) == (2, True)
 
 
+def test_traced_adds_a_layer_and_changes_no_other(tmp_path, pairs, assets):
+    run = make_pairs(tmp_path, assets, "--scenes", 4, "--traced")
+    assert run.returncode == 0, run.stderr
+    made, lights, covered = PairSet.open(tmp_path), [], 0
+    assert made.names(TRAIN, "traced") == made.names(TRAIN, "albedo")
+    assert made.names(HELD_OUT, "traced") == pairs.names(HELD_OUT, "traced")
+    for split in (TRAIN, HELD_OUT):
+        for name in made.names(split, "traced"):
+            pair, plain = read_pair(made, split, name), read_pair(pairs, split, name)
+            assert all(np.array_equal(pair[key], plain[key]) for key in plain)
+            frame, target, traced = (pair[key] / 255 for key in ("input", "target", "traced"))
+            lights.append(measures.true_light(frame, target, traced))
+            if "hud" in pair:
+                assert np.array_equal(frame[pair["hud"] > 127], traced[pair["hud"] > 127])
+                covered += 1
+    assert covered
+    assert np.mean(lights) > 0.15
+    for extra, cause in (([], "other settings"), (["--traced", "--kind", "upscaler"], "--traced")):
+        run = make_pairs(tmp_path, assets, *extra)
+        assert (run.returncode, cause in run.stderr) == (2, True)
+
+
 def test_missing_furniture_is_explained(tmp_path):
     run = make_pairs(tmp_path / "pairs", tmp_path)
     assert (run.returncode, "sweethome3d-furniture" in run.stderr) == (2, True)

@@ -1,6 +1,7 @@
 """From a folder of pairs to a model that renders, at a tiny size."""
 
 import json
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -22,6 +23,7 @@ from relume.network.geometry import Size
 from relume.network.layout import Level
 from relume.training import checkpoint, losses, parameters, recurrence
 from relume.training.dataset import Dataset
+from relume.training.evaluation import measures
 from relume.training.lamps import Lamps
 from relume.training.muon import Muon
 from relume.training.objective import Objective
@@ -109,7 +111,8 @@ def test_what_stops_training_is_named_before_it_starts(tmp_path, pairs):
 def test_a_resumed_run_with_every_term_equals_an_unbroken_one(tmp_path, pairs):
     write_pictures(pairs / "photos", [scenery(48, 48, 9)])
     store.save(small_model(), start := tmp_path / "start.safetensors")
-    names = "light", "guides", "grid", "energy", "sizes", "features", "adversarial"
+    shutil.copytree(pairs / "target", pairs / "traced")
+    names = "light", "traced", "guides", "grid", "energy", "sizes", "features", "adversarial"
     terms = dict.fromkeys(names, 0.01)
     judge = small_judge(tmp_path / "dino", "dinov2")
     models = {"layout": None, "start": str(start), "teacher": str(start), "feature_model": judge}
@@ -179,11 +182,11 @@ def test_only_values_near_the_end_of_fp8_are_penalised():
     assert torch.autograd.grad(loud, student.network.steps[0].adapter)[0].abs().sum() > 0
 
 
-@pytest.mark.parametrize("version", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("version", [1, 2, 3, 4, 5, 6])
 def test_stored_checkpoints_still_resume(version):
     path = FIXTURES / f"run-v{version}.checkpoint"
     model = relume.load_model(FIXTURES / "model-v1.safetensors")  # exported at the first
-    recipe = checkpoint.recipe_of(path, RECIPES["default"] if version < 5 else STORED_V5)
+    recipe = checkpoint.recipe_of(path, RECIPES["default"] if version < 6 else STORED_V6)
     run = Run(recipe, Team(), compiled=False)
     assert checkpoint.restore(path, run.state, run.optimisers) == 50
     assert all(state for optimiser in run.optimisers for state in optimiser.state.values())
@@ -197,9 +200,10 @@ def test_stored_checkpoints_still_resume(version):
 STORED_V3 = replace(TINY, steps=50, average=0.9, lamps=0.5)
 STORED_V4 = replace(STORED_V3, light=1.0)
 STORED_V5 = replace(STORED_V4, sizes=0.5)
+STORED_V6 = replace(STORED_V5, traced=0.1)
 
 
-@pytest.mark.parametrize(("version", "stored"), [(3, STORED_V3), (4, STORED_V4)])
+@pytest.mark.parametrize(("version", "stored"), [(3, STORED_V3), (4, STORED_V4), (5, STORED_V5)])
 def test_a_run_from_before_the_named_recipes_changed_keeps_its_own(caplog, version, stored):
     resumed = checkpoint.recipe_of(FIXTURES / f"run-v{version}.checkpoint", RECIPES["default"])
     assert resumed == replace(stored, steps=RECIPES["default"].steps)
@@ -207,7 +211,7 @@ def test_a_run_from_before_the_named_recipes_changed_keeps_its_own(caplog, versi
 
 
 @pytest.mark.parametrize(
-    ("version", "stored"), [(2, "default"), (3, "default-2"), (5, "default-2")]
+    ("version", "stored"), [(2, "default"), (3, "default-2"), (6, "default-2")]
 )
 def test_a_run_keeps_the_model_that_default_meant_at_its_start(
     tmp_path, monkeypatch, version, stored
@@ -259,6 +263,31 @@ def test_the_light_term_weighs_a_deep_shadow_above_its_area():
     whole, none = torch.ones(1, 1, 1, 1), torch.zeros(1, 1, 1, 1)
     assert losses.light(deep, whole) > 4 * losses.light(faint, whole) > 0
     assert losses.light(deep, none) == 0
+
+
+@pytest.mark.parametrize("share", [-1, 0, 0.5, 1])
+def test_the_traced_term_is_what_true_light_lacks(share):
+    light, other = (scenery(128, 128, seed) / np.float32(255) for seed in (1, 2))
+    edit = share * light + (1 - abs(share)) * other.transpose(1, 0, 2)
+    ours, theirs = torch.from_numpy(edit)[None], torch.from_numpy(light)[None]
+    score = measures.true_light(np.zeros_like(edit), edit, light)
+    assert float(losses.traced(2 * ours + 0.1, theirs)) == pytest.approx(1 - score, abs=0.05)
+    assert losses.traced(ours, 0 * theirs) == 0
+
+
+def test_path_traced_edits_are_framed_and_graded_like_the_targets(pairs):
+    def batches():
+        sampler = Sampler(Dataset([PairSet.open(pairs)], 32, photos=False), TINY, Team())
+        return [crops for step in range(40) for crops in sampler.batch(step)[0]]
+
+    assert not any(crops["traced"].any() for crops in batches())
+    shutil.copytree(pairs / "target", pairs / "traced")
+    errors = []
+    for crops in batches():
+        whole = crops["strength"].ravel() == 1
+        assert not crops["traced"][~whole].any()
+        errors += list(abs(crops["colour"] + crops["traced"] - crops["target"])[whole])
+    assert np.median(errors) < 1 / 255
 
 
 def test_the_tone_term_sees_brightness_and_not_detail():

@@ -8,7 +8,7 @@ from cyclopts import Parameter, validators
 
 from relume.cli import console, options
 from relume.engines.cores import usable_cores
-from relume.errors import require
+from relume.errors import RelumeError, require
 from relume.jobs.cluster import on_every_core
 
 _SIDES = validators.Number(gte=32, lte=2048)
@@ -24,6 +24,7 @@ def pairs(
     views: _Count = None,
     size: Annotated[int | None, Parameter(validator=_SIDES, show_default=False)] = None,
     seed: options.Seed = 0,
+    traced: bool = False,
     assets: Path = Path("/usr/share/sweethome3d/furniture"),
     photos: Path = Path("/usr/share/backgrounds"),
     threads: options.Threads = None,
@@ -40,9 +41,12 @@ def pairs(
             upscaler 4, each of which gives about 14 clips and stills.
         size: The side of each picture, in pixels: 320. For the upscaler 64, before enlarging.
         seed: Decides every scene.
+        traced: Path-trace the training pairs too, for the `traced` loss term. It doubles the time.
         assets: A folder with Sweet Home 3D's furniture libraries (.sh3f).
         photos: A folder with the pictures of Debian's lomiri-wallpapers-16.04.
     """
+    if traced and kind != "renderer":
+        raise RelumeError("The upscaler's clips have no path-traced pictures. Leave out --traced.")
     require("train", "mitsuba", "pyoidn", "scipy", "threadpoolctl", "trimesh")
     from relume.training.generate import Spread, generate, in_processes
     from relume.training.upscaling.scenes.generate import generate as generate_clips
@@ -52,8 +56,9 @@ def pairs(
     spread: Spread = functools.partial(in_processes, threads or usable_cores())
     if cluster is not None:
         spread = functools.partial(on_every_core, cluster, writes=output, most=threads)
+    fill = functools.partial(generate, traced=traced) if kind == "renderer" else generate_clips
     with console.progress("Scenes") as progress:
-        (generate if kind == "renderer" else generate_clips)(
+        fill(
             output,
             assets=assets,
             photos=photos,

@@ -18,7 +18,7 @@ from relume.files import atomic_write
 from relume.network.layout import Layout
 from relume.training.recipe import Recipe
 
-FORMAT, VERSION = "relume-checkpoint", 5
+FORMAT, VERSION = "relume-checkpoint", 6
 _READABLE = [str(version) for version in range(1, VERSION + 1)]
 
 
@@ -70,7 +70,7 @@ def recipe_of(path: Path, wanted: Recipe) -> Recipe:
         wanted = replace(stored, seed=wanted.seed)
     if version == "2":
         stored = stored.pinned({"default": "default-2"})
-    if version in ("2", "3", "4"):
+    if version in ("2", "3", "4", "5"):
         logging.getLogger("relume").warning("%s is older, and keeps its own recipe.", path)
         wanted = replace(stored, seed=wanted.seed, steps=wanted.steps)
     # `default` still means the model that it meant when the run began.

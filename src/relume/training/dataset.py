@@ -10,7 +10,7 @@ from relume.training.pairs import HELD_OUT, TRAIN, PairSet, files_in
 Layers = dict[str, Array]
 Entry = tuple[int, str]  # a pair set's position, and a name in it
 
-_LAYERS = ("input", "target", "normal", "occlusion", "hud", "motion")
+_LAYERS = ("input", "target", "traced", "normal", "occlusion", "hud", "motion")
 _MEMORY = 4 << 30  # bytes of pictures kept decoded; the rest are read when needed
 _NAMED = 20  # faults
 

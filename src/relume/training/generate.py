@@ -46,7 +46,8 @@ def _render_scene(pairs: PairSet, items: list[furniture.Item], index: int) -> No
     cv2.setNumThreads(1)
     rng = np.random.default_rng([pairs.settings["seed"], index])
     with threadpoolctl.threadpool_limits(1):
-        studio = Studio(rng, [item for item in items if item.held_out == held_out])
+        usable = [item for item in items if item.held_out == held_out]
+        studio = Studio(rng, usable, rough_paths="traced" in pairs.settings and not held_out)
         if index % _WIDE_EVERY == 0:  # 2560x1440 at the default size
             width = min(8 * side, 2560)
             pairs.write(split, names[0], {"wide": studio.wide_frame(width, width * 9 // 16)})
@@ -104,10 +105,15 @@ def generate(
     seed: int,
     spread: Spread,
     progress: Callable[[int, int], None],
+    traced: bool = False,
 ) -> PairSet:
-    """Render the scenes that `folder` still lacks. Held-out scenes use held-out furniture only."""
+    """Render the scenes that `folder` still lacks. Held-out scenes use held-out furniture only.
+
+    `traced` adds a path-traced picture to each rendered training pair.
+    """
     items, album = furniture.catalogue(assets), photographs.catalogue(photos)
     settings = {"look": _LOOK, "seed": seed, "size": size, "views": views}
+    settings |= {"traced": True} if traced else {}
     sources = furniture.sources(items) + [photograph.source for photograph in album]
     pairs = PairSet(folder, settings, sources)
     if any((folder / name).exists() for name in ("pairs.json", "input", TRAIN)):

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from relume.arrays import LUMA
+
 _HUD_WEIGHT = 4.0
 
 
@@ -37,6 +39,28 @@ def light(error: Tensor, fidelity: Tensor) -> Tensor:
     bands = [_shrink(error, factor).diff(dim=axis) for factor in (4, 8) for axis in (1, 2)]
     squares = torch.stack([part.square().mean((1, 2, 3)) for part in (error, *bands)])
     return (fidelity.flatten() * ((squares + 0.01**2).sqrt() - 0.01)).sum(0).mean()
+
+
+def _gaussian(side: int, sigma: float, like: Tensor) -> Tensor:
+    """The matrix that blurs one axis."""
+    places = torch.arange(side, device=like.device, dtype=like.dtype)
+    return ((places[:, None] - places) / sigma).square().mul(-0.5).softmax(1)
+
+
+def traced(edit: Tensor, wanted: Tensor) -> Tensor:
+    """How little each square crop's shading correlates with that of path tracing's edit, `wanted`.
+
+    The shapes count and their strength does not. A crop whose `wanted` is flat adds nothing.
+    """
+
+    def shading(picture: Tensor) -> Tensor:
+        grey = (_shrink(picture, 2) * picture.new_tensor(LUMA.tolist())).sum(-1)
+        fine, broad = (_gaussian(grey.shape[1], sigma, grey) for sigma in (0.7, 8.0))
+        band = fine @ grey @ fine.T - broad @ grey @ broad.T
+        return band / (band.square().mean((1, 2), keepdim=True) + 0.004**2).sqrt()
+
+    ours, theirs = shading(edit), shading(wanted)
+    return (theirs * (theirs - ours)).mean()
 
 
 def steadiness(output: Tensor, history: Tensor, drift: Tensor, confidence: Tensor) -> Tensor:

@@ -42,6 +42,8 @@ def score(
     }
     if recipe.light:
         terms["light"] = recipe.light * losses.light(output - target, crops["fidelity"])
+    if recipe.traced:
+        terms["traced"] = recipe.traced * losses.traced(output - colour, _planar(crops["traced"]))
     if recipe.grid:
         terms["grid"] = recipe.grid * losses.grid(output - colour)
     if recipe.energy:

@@ -17,7 +17,8 @@ _COUNTS = {
     "frames": (1, 16),
     "seed": (0, 2**32 - 1),
 }
-_WEIGHTS = ("light", "steady", "guides", "grid", "energy", "sizes", "features", "adversarial")
+_WEIGHTS = ("light", "traced", "steady", "guides", "grid", "energy", "sizes")
+_WEIGHTS += ("features", "adversarial")
 _AMOUNTS = {"learning_rate": 1, "blend_scale": 1, "average": 0.99999, "anchor": 1, "lamps": 1}
 _AMOUNTS |= dict.fromkeys(_WEIGHTS, 1000)
 
@@ -61,6 +62,7 @@ class Recipe:
     lamps: float = 0.0
     light: float = 0.0
     sizes: float = 0.0
+    traced: float = 0.0
 
     def __post_init__(self) -> None:
         check_numbers(self, _COUNTS, _AMOUNTS)
@@ -120,6 +122,7 @@ _DEFAULT = Recipe(
     average=0.998,
     frames=3,
     light=1.5,
+    traced=0.12,
     steady=4.0,
     guides=0.3,
     grid=0.02,

@@ -27,6 +27,7 @@ Crops = dict[str, Array]
 lanes: made without history     colour, target
 motion: into the last crop      trust: 1 if there is history     gain: a fault of the history
 guides: normal and occlusion    guided: 1 if it has those        hud: opacity
+traced: path tracing's change to the colour, or 0 where that is unknown
 fidelity: how much the target counts     strength: the sliders' mean
 """
 
@@ -80,10 +81,14 @@ class Sampler:
             frame, target = layers["input"], layers.get("target", layers["input"])
             if graded:
                 frame, target = grade.apply(frame), grade.apply(target)
+            if "traced" in layers:
+                traced = grade.apply(layers["traced"]) if graded else layers["traced"]
+                layers["traced"] = (traced - frame) * (tone == structure == 1)
             if lamps and "normal" in layers and frame.mean() < _DIM and rng.random() < lamps:
                 hud = layers.get("hud", np.zeros_like(frame)).clip(0, 1)
                 added = Lamps.choose(rng, layers["normal"])
                 frame, target = added.apply(rng, frame, target, hud)
+                layers.pop("traced", None)  # it knows nothing of these lamps
             layers["input"] = augment.capture(frame, quality)
             if self._teacher:
                 taught = self._teacher.render(layers["input"], reset=True)
@@ -118,6 +123,7 @@ class Sampler:
             "target": seen["target"],
             "motion": _motion(rng, moved + (0 if before is None else shot.corner - before)),
             "guides": np.dstack([seen.get("normal", zeros), seen.get("occlusion", zeros)[..., :1]]),
+            "traced": seen.get("traced", zeros),
             "hud": seen.get("hud", zeros)[..., :1].clip(0, 1),
         }
 

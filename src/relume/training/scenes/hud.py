@@ -38,7 +38,7 @@ def _element(rng: Generator, pen: ImageDraw.ImageDraw, x: int, y: int) -> None:
 
 
 def overlay(rng: Generator, layers: dict[str, Array]) -> None:
-    """Draw on the input and the target, and add the layer "hud": how opaque the drawing is."""
+    """Draw on each picture of the view, and add the layer "hud": how opaque the drawing is."""
     height, width = layers["input"].shape[:2]
     sheet = Image.new("RGBA", (_SAMPLES * width, _SAMPLES * height))
     for _ in range(rng.integers(3, 9)):
@@ -47,10 +47,11 @@ def overlay(rng: Generator, layers: dict[str, Array]) -> None:
     slant = rng.choice([0, 0, 0.25])
     sheared = cv2.warpAffine(np.asarray(sheet), np.array([[1, -slant, 0], [0, 1, 0]]), sheet.size)
     sheet = Image.fromarray(sheared).resize((width, height), Image.Resampling.BOX)
-    frame, target = (
-        np.asarray(Image.alpha_composite(Image.fromarray(layers[side]).convert("RGBA"), sheet))
-        for side in ("input", "target")
-    )
-    opacity = np.asarray(sheet)[..., 3]
-    target = np.where(opacity[..., None] > 127, frame, target)
-    layers |= {"input": frame[..., :3], "target": target[..., :3], "hud": opacity}
+    drawn = {
+        side: np.asarray(Image.alpha_composite(Image.fromarray(picture).convert("RGBA"), sheet))
+        for side, picture in layers.items()
+        if side in ("input", "target", "traced")
+    }
+    layers["hud"] = opacity = np.asarray(sheet)[..., 3]
+    for side, picture in drawn.items():
+        layers[side] = np.where(opacity[..., None] > 127, drawn["input"], picture)[..., :3]

@@ -14,7 +14,7 @@ from relume.training.scenes.tracer import Surface, Tracer
 
 _RAYS = 8  # per pixel
 _NEAR, _FAR = 28.0, 100.0  # reach of occlusion, in pixels at the depth of the surface
-_PATHS, _BOUNCES = 8, 3
+_BOUNCES = 3
 
 
 def shrink(picture: Array, samples: int) -> Array:
@@ -71,9 +71,11 @@ def soft_shadow(
     return seen[..., None] / count
 
 
-def paths(rng: Generator, tracer: Tracer, surface: Surface, lights: Lights, samples: int) -> Array:
+def paths(
+    rng: Generator, tracer: Tracer, surface: Surface, lights: Lights, samples: int, per_pixel: int
+) -> Array:
     """All diffuse light that reaches each pixel, with the ambient light as a sky."""
-    shape, count = surface.hit.shape, _PATHS // samples**2
+    shape, count = surface.hit.shape, per_pixel // samples**2
     total = np.zeros_like(surface.albedo)
     for sphere in _spheres(rng, shape, count):
         position, normal, plane = surface.position, surface.normal, surface.plane

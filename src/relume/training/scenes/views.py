@@ -15,6 +15,7 @@ from relume.training.scenes.look import View, encode
 from relume.training.scenes.tracer import Tracer
 
 Layers = dict[str, Array]
+_PATHS, _ROUGH_PATHS = 8, 4  # per pixel. Training averages the noise away
 
 
 def _levels(values: Array) -> Array:
@@ -22,10 +23,13 @@ def _levels(values: Array) -> Array:
 
 
 class Studio:
-    """One random scene, to take pictures in."""
+    """One random scene, to take pictures in.
 
-    def __init__(self, rng: Generator, items: list[Item]) -> None:
-        self._rng, self._scene = rng, build(rng, items)
+    With `rough_paths` every pair gets a quick path-traced picture, and is otherwise the same.
+    """
+
+    def __init__(self, rng: Generator, items: list[Item], *, rough_paths: bool = False) -> None:
+        self._rng, self._scene, self._rough_paths = rng, build(rng, items), rough_paths
         self._tracer = Tracer(self._scene.parts)
 
     def _view(
@@ -60,11 +64,11 @@ class Studio:
         if previous:
             motion = previous.project(surface.position) - camera.project(surface.position)
             layers["motion"] = light.shrink(motion, samples).clip(-side, side)
-        if traced:
-            layers["traced"] = encode(
-                view.traced(light.paths(rng, tracer, surface, lights, samples))
-            )
-        elif style.random() < 0.4:
+        if traced or self._rough_paths:
+            rays, count = (rng, _PATHS) if traced else (rng.spawn(1)[0], _ROUGH_PATHS)
+            lit = light.paths(rays, tracer, surface, lights, samples, count)
+            layers["traced"] = encode(view.traced(lit))
+        if not traced and style.random() < 0.4:
             hud.overlay(style, layers)
         return layers
 
