@@ -52,6 +52,7 @@ def test_each_has_the_layout_of_its_recipe(name):
         ("default-1", "held-out", 1.5),
         ("default-2", "held-out-2", 0.5),
         ("default-3", "held-out-2", 1.0),
+        ("default-4", "held-out-2", 1.0),
         ("glow-1", "held-out-2", 1.0),
         ("fast-1", "held-out-2", 0.5),
     ],
