@@ -17,8 +17,8 @@ _COUNTS = {
     "frames": (1, 16),
     "seed": (0, 2**32 - 1),
 }
-_WEIGHTS = ("light", "traced", "steady", "guides", "grid", "energy", "sizes")
-_WEIGHTS += ("features", "adversarial")
+_WEIGHTS = ["light", "traced", "steady", "guides", "grid", "energy", "sizes"]
+_WEIGHTS += ["features", "adversarial"]
 _AMOUNTS = {"learning_rate": 1, "blend_scale": 1, "average": 0.99999, "anchor": 1, "lamps": 1}
 _AMOUNTS |= dict.fromkeys(_WEIGHTS, 1000)
 
