@@ -10,7 +10,7 @@ from torch import Tensor
 from relume.bench.timing import best_seconds
 from relume.engines.torch.network import Network
 from relume.network.layout import LANES
-from relume.training.fused import FusedBlock
+from relume.training.fused.native import FusedBlock
 from relume.training.parameters import trainable_network
 from relume.training.recipe import LAYOUTS, RECIPES
 from relume.training.tuning import tuned_cpu

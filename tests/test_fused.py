@@ -9,7 +9,7 @@ from relume.engines.torch.engine import using_threads
 from relume.engines.torch.network import BlockModule, Network
 from relume.network.layout import NVIDIA_31, Layout, Level
 from relume.training import fused
-from relume.training.fused import _halves
+from relume.training.fused import _halves, native
 
 LAYOUT = Layout((Level(32, 2), Level(96, 2)), Level(64, 1), patch=2)
 SETS = [option.name for option in _kernels.usable_instruction_sets()]
@@ -44,7 +44,7 @@ def lanes():
 def test_output_and_every_gradient_match(lanes, name, threads, monkeypatch):
     monkeypatch.setenv("RELUME_ISA", name)
     with using_threads(threads):
-        got = gradients(fused.FusedBlock, lanes)
+        got = gradients(native.FusedBlock, lanes)
     with torch.autocast("cpu", torch.bfloat16, enabled="bf16" in name):
         rounded = gradients(BlockModule, lanes)
     wanted = gradients(BlockModule, lanes)

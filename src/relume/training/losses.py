@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from relume.arrays import LUMA
+from relume.training.recurrence import constant
 
 _HUD_WEIGHT = 4.0
 
@@ -54,7 +55,7 @@ def traced(edit: Tensor, wanted: Tensor) -> Tensor:
     """
 
     def shading(picture: Tensor) -> Tensor:
-        grey = (_shrink(picture, 2) * picture.new_tensor(LUMA.tolist())).sum(-1)
+        grey = (_shrink(picture, 2) * constant(LUMA.tolist(), picture)).sum(-1)
         fine, broad = (_gaussian(grey.shape[1], sigma, grey) for sigma in (0.7, 8.0))
         band = fine @ grey @ fine.T - broad @ grey @ broad.T
         return band / (band.square().mean((1, 2), keepdim=True) + 0.004**2).sqrt()
@@ -103,4 +104,4 @@ def tone(small_edit: Tensor, large_edit: Tensor) -> Tensor:
 def guidance(guess: Tensor, guides: Tensor, guided: Tensor) -> Tensor:
     """Normals and occlusion, as read from an inner layer."""
     error = guess - _shrink(guides, guides.shape[1] // guess.shape[1])
-    return (guided * error.abs() * error.new_tensor([1, 1, 1, 3])).mean()
+    return (guided * error.abs() * constant([1, 1, 1, 3], error)).mean()

@@ -1,7 +1,7 @@
 """The Muon optimiser. PyTorch's own works in BF16, which is very slow on CPUs without it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -21,7 +21,13 @@ def _orthogonal(matrix: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """For matrices and stacks of them. Steps are scaled to be as large as AdamW's."""
+    """For matrices and stacks of them. Steps are scaled to be as large as AdamW's.
+
+    As with PyTorch's fused optimisers, `found_inf` may be set to a tensor that is 1 when a step is
+    to be skipped. The rate may then be a tensor too, and the host reads neither.
+    """
+
+    found_inf: Tensor | None = None
 
     def __init__(self, matrices: list[Tensor], *, bf16: bool) -> None:
         super().__init__(matrices, {"lr": 0.0})
@@ -34,16 +40,33 @@ class Muon(torch.optim.Optimizer):
         for matrix in self.param_groups[0]["params"]:
             alike.setdefault(matrix.shape, []).append(matrix)
         for shape, matrices in alike.items():  # stacked, since small products are mostly overhead
-            directions = _orthogonal(torch.stack([self._pull(matrix) for matrix in matrices]))
             size = 0.2 * max(shape[-2:]) ** 0.5
+            if self.found_inf is not None:
+                self._step_unless(self.found_inf > 0, matrices, rate, size)
+                continue
+            directions = _orthogonal(torch.stack([self._pull(matrix) for matrix in matrices]))
             for matrix, direction in zip(matrices, directions, strict=True):
                 matrix.mul_(1 - rate * _DECAY).sub_(direction, alpha=rate * size)
 
-    def _pull(self, matrix: Tensor) -> Tensor:
-        """The gradient, with Nesterov's momentum."""
+    def _momentum(self, matrix: Tensor) -> Tensor:
         state = self.state[matrix]
         if not state:
             state["momentum_buffer"] = torch.zeros_like(matrix)
+        return state["momentum_buffer"]
+
+    def _pull(self, matrix: Tensor) -> Tensor:
+        """The gradient, with Nesterov's momentum."""
         assert matrix.grad is not None
-        momentum = state["momentum_buffer"].lerp_(matrix.grad, 1 - _MOMENTUM)
+        momentum = self._momentum(matrix).lerp_(matrix.grad, 1 - _MOMENTUM)
         return matrix.grad.lerp(momentum, _MOMENTUM).to(self._kind)
+
+    def _step_unless(self, skip: Tensor, matrices: list[Tensor], rate: Tensor, size: float) -> None:
+        """The same step on whole stacks, which takes a GPU few launches."""
+        buffers = [self._momentum(matrix) for matrix in matrices]
+        gradients = torch.stack([cast(Tensor, matrix.grad) for matrix in matrices])
+        weights, before = torch.stack(matrices), torch.stack(buffers)
+        momenta = before.lerp(gradients, 1 - _MOMENTUM)
+        directions = _orthogonal(gradients.lerp(momenta, _MOMENTUM).to(self._kind)).float()
+        moved = weights * (1 - rate * _DECAY) - directions * (rate * size)
+        torch._foreach_copy_(buffers, torch.where(skip, before, momenta).unbind())
+        torch._foreach_copy_(matrices, torch.where(skip, weights, moved).contiguous().unbind())

@@ -53,16 +53,29 @@ def score(
 
 class Objective:
     def __init__(
-        self, recipe: Recipe, forward: Forward, device: torch.device, scorer: Scorer = score
+        self,
+        recipe: Recipe,
+        forward: Forward,
+        device: torch.device,
+        scorer: Scorer = score,
+        *,
+        static: bool = False,
     ) -> None:
-        self._recipe, self._forward, self._score = recipe, forward, scorer
+        """If `static`, no shape depends on a tensor's values, so a CUDA graph can hold a step."""
+        self._recipe, self._forward, self._score, self._static = recipe, forward, scorer, static
         self._dino = DinoDistance(recipe.feature_model).to(device) if recipe.features else None
         self.critic = Critic().to(device) if recipe.adversarial else None
 
-    def _frame(self, crops: dict[str, Tensor], past: Tensor) -> tuple[Terms, Tensor]:
+    def _reprojected(self, crops: dict[str, Tensor], past: Tensor) -> tuple[Tensor, Tensor]:
+        if self._static:
+            return recurrence.reproject(past, crops["motion"])
         moved, inside = _planar(torch.zeros_like(past)), torch.zeros_like(past[..., :1])
         if (kept := crops["trust"].flatten() > 0).any():  # most crops have no history
             moved[kept], inside[kept] = recurrence.reproject(past[kept], crops["motion"][kept])
+        return moved, inside
+
+    def _frame(self, crops: dict[str, Tensor], past: Tensor) -> tuple[Terms, Tensor]:
+        moved, inside = self._reprojected(crops, past)
         confidence = inside * crops["trust"]
         lanes = recurrence.with_history(crops["lanes"], moved[..., :3] * crops["gain"], confidence)
         head, guess, overflow = self._forward(lanes)

@@ -1,5 +1,7 @@
 """The frame pipeline in PyTorch, so that gradients pass between frames. All is [B, H, W, C]."""
 
+from collections.abc import Iterable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,12 +9,17 @@ from torch import Tensor
 from relume.frame import lanes as lane
 
 
+def constant(values: Iterable[float], like: Tensor) -> Tensor:
+    """`like.new_tensor(values)` without an upload, which a CUDA graph could not hold."""
+    return torch.stack([like.new_full((), value) for value in values])
+
+
 def reproject(past: Tensor, motion: Tensor) -> tuple[Tensor, Tensor]:
     """`past` read at each pixel plus its motion, and 1 where that lies inside it."""
     height, width = past.shape[1:3]
     x, y = (torch.arange(side, device=past.device) + 0.5 for side in (width, height))
     position = torch.stack(torch.meshgrid(x, y, indexing="xy"), -1) + motion
-    grid = position / position.new_tensor([width, height]) * 2 - 1
+    grid = position / constant([width, height], position) * 2 - 1
     moved = F.grid_sample(past.permute(0, 3, 1, 2), grid, "bicubic", "border", align_corners=False)
     return moved.permute(0, 2, 3, 1), (grid.abs() < 1).all(-1, keepdim=True).float()
 

@@ -1,21 +1,22 @@
 """Everything that a training run learns, and one step of learning it."""
 
+import functools
 import os
 import shutil
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 import torch
+from numpy.random import Generator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from relume.engines.torch.network import BlockModule
 from relume.errors import RelumeError
 from relume.network.plan import FP8_MATRICES
-from relume.training import fused, parameters
+from relume.training import fused, graphs, parameters
 from relume.training.critic import disguise
-from relume.training.descent import descend, follow
+from relume.training.descent import ScaledDescent, descend, follow
 from relume.training.muon import Muon
 from relume.training.objective import Objective, Terms, score
 from relume.training.recipe import Recipe
@@ -25,6 +26,9 @@ from relume.training.team import Team
 from relume.training.tuning import has_bf16
 from relume.weights.load import load_model
 from relume.weights.model import BASIC_CONTROLS, Model
+
+if TYPE_CHECKING:
+    from relume.training.live_samples import LiveSampler
 
 _CRITIC_RATE = 1e-3
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -57,24 +61,34 @@ class Run:
         self._precision = recipe.precision or (start.precision if start else "float")
         torch.manual_seed(recipe.seed)
         fp8 = self._precision == "fp8"
-        native = device.type == "cpu" and not fp8 and fused.covers(layout)
-        module = fused.FusedBlock if native else BlockModule
+        kernels, module = fused.choose(layout, device, fp8=fp8)
         network = parameters.trainable_network(layout, start, fp8=fp8, module=module)
         self._student = student = Student(network, fp8=fp8).to(device)
-        bf16 = has_bf16(device)
+        bf16, fp16 = has_bf16(device), kernels == "triton"
+        autocast = fp16 or (bf16 and not kernels)
 
         def plain(lanes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            with torch.autocast(device.type, torch.bfloat16, enabled=bf16 and not native):
+            with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
                 return student(lanes)
 
-        fast = _compile(plain) if compiled and not native else None
+        fast = _compile(plain) if compiled and not kernels else None
 
         def forward(lanes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             # Always with gradients, so that one graph serves first and later frames.
             return fast(lanes.requires_grad_()) if fast else plain(lanes)
 
-        self._objective = Objective(recipe, forward, device, _compile(score) if compiled else score)
+        scorer = _compile(score) if compiled else score
+        self._objective = Objective(recipe, forward, device, scorer, static=fp16)
         self.optimisers = _optimisers(student, bf16)
+        # A pixel's gradient is a share of a mean, so the scale starts at their number.
+        scale = recipe.batch * recipe.crop**2 / team.size
+        self.scaled = ScaledDescent(student, self.optimisers[:2], team, scale) if fp16 else None
+        self._graphs = None
+        # A graph holds neither other processes nor the critic, which alone reads the generator.
+        repeats = fp16 and team.size == 1 and not recipe.adversarial
+        if repeats and compiled and graphs.can_capture(device):
+            step = functools.partial(self._descend, 0, np.random.default_rng(0))
+            self._graphs = graphs.Graphs(step, device)
         self._means = {
             n: p.detach().clone() for n, p in network.named_parameters() if recipe.average
         }
@@ -86,25 +100,57 @@ class Run:
             adam = torch.optim.Adam(critic.parameters(), _CRITIC_RATE, (0.5, 0.99), fused=True)
             self.optimisers.append(adam)
 
-    def learn(self, step: int, sampler: Sampler) -> tuple[Terms, Tensor, Tensor]:
-        """Returns the loss's terms, the last frame's colour, and its output and target."""
+    def _descend(
+        self, step: int, rng: Generator, frames: list[Terms], past: Tensor, smaller: int | None
+    ) -> tuple[Terms, Tensor]:
+        terms, past = self._objective(rng, frames, past, smaller)
+        loss = torch.stack(list(terms.values())).sum()
+        if self.scaled:
+            self.scaled(loss)
+        else:
+            descend(step, loss, self._student, self.optimisers[:2], self._team)
+        return {name: term.detach() for name, term in terms.items()}, past
+
+    def _set_rate(self, step: int, spent: float) -> None:
+        recipe = self._recipe
+        later = max(step, int(spent * recipe.steps))
+        rate = recipe.learning_rate * min(recipe.rate(step), recipe.rate(later))
+        if self.scaled:
+            self.scaled.rate.fill_(rate)
+        else:
+            for optimiser in self.optimisers[:2]:
+                optimiser.param_groups[0]["lr"] = rate
+
+    def learn(
+        self, step: int, sampler: "Sampler | LiveSampler", spent: float = 0.0
+    ) -> tuple[Terms, Tensor, Tensor]:
+        """Returns the loss's terms, the last frame's colour, and its output and target.
+
+        `spent` is the share of a time budget that is gone. The rate falls with it as with steps.
+        """
         recipe, device = self._recipe, self._team.device
         rng = np.random.default_rng([recipe.seed, step, self._team.rank, 1])
         batch, before = sampler.batch(step)
-        frames = [{k: torch.from_numpy(v).to(device) for k, v in crops.items()} for crops in batch]
-        past = torch.from_numpy(before).to(device)
-        terms, past = self._objective(rng, frames, past, recipe.smaller(step))
-        sampler.remember(past.cpu().numpy())
-        for optimiser in self.optimisers[:2]:
-            optimiser.param_groups[0]["lr"] = recipe.learning_rate * recipe.rate(step)
-        loss = torch.stack(list(terms.values())).sum()
-        descend(step, loss, self._student, self.optimisers[:2], self._team)
+        frames = [{k: torch.as_tensor(v, device=device) for k, v in c.items()} for c in batch]
+        self._set_rate(step, spent)
+        advance = self._graphs or functools.partial(self._descend, step, rng)
+        terms, past = advance(frames, torch.as_tensor(before, device=device), recipe.smaller(step))
+        if isinstance(sampler, Sampler):
+            sampler.remember(past.cpu().numpy())
+        else:
+            sampler.remember(past)
         if critic := self._objective.critic:
+            assert isinstance(sampler, Sampler)
             photos = torch.from_numpy(sampler.photos(rng, *past.shape[:2])).to(device)
             terms["critic"] = critic.own_loss(disguise(rng, photos), disguise(rng, past[..., :3]))
             descend(step, terms["critic"], critic, self.optimisers[2:], self._team)
         follow(step, self._means, self.state, recipe.average)
         return terms, frames[-1]["colour"], past
+
+    def check(self, step: int) -> None:
+        """Raise an error if the run has diverged, which scaled steps do not stop to find out."""
+        if self.scaled:
+            self.scaled.check(step)
 
     def finish(self, name: str, credits: list[str]) -> Model:
         """The model, with the averaged weights if the recipe keeps them."""

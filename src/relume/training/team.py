@@ -22,6 +22,14 @@ class Team:
         """Whether this is the process that writes files."""
         return self.rank == 0
 
+    def agreed(self, value: float) -> float:
+        """The leader's value, for what every process must decide alike."""
+        if self.size == 1:
+            return value
+        shared = torch.tensor(value, device=self.device)
+        distributed.broadcast(shared, 0)
+        return float(shared)
+
     def average_gradients(self, network: nn.Module) -> None:
         if self.size == 1:
             return
@@ -41,13 +49,15 @@ def join(name: str) -> Iterator[Team]:
         name = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
     check_device(name)
     device = torch.device(name)
-    if "WORLD_SIZE" not in os.environ:
-        yield Team(device=device)
-        return
-    if device.type != "cpu" and device.index is None:
+    alone = "WORLD_SIZE" not in os.environ
+    if not alone and device.type != "cpu" and device.index is None:
         device = torch.device(device.type, int(os.environ["LOCAL_RANK"]))
         check_device(str(device))
-        torch.accelerator.set_device_index(device)
+    if device.type != "cpu" and device.index is not None:
+        torch.accelerator.set_device_index(device)  # which is where Triton launches its kernels
+    if alone:
+        yield Team(device=device)
+        return
     distributed.init_process_group(distributed.get_default_backend_for_device(device))
     try:
         yield Team(distributed.get_rank(), distributed.get_world_size(), device)
