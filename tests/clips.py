@@ -30,6 +30,7 @@ def write_clip(
     *,
     times=None,
     time_base=Fraction(1, 30),
+    rate=30,
     codec="libx264",
     pixel_format="yuv420p",
     matrix=1,
@@ -45,7 +46,7 @@ def write_clip(
     """`prepare(file, video)` may add to the file, and return packets to put in it."""
     with av.open(f"file:{path}", "w", container_options=options or {}) as file:
         usual = {"crf": "8"} if codec == "libx264" else {}
-        video = file.add_stream(codec, 30, usual | (encoder_options or {}))
+        video = file.add_stream(codec, rate, usual | (encoder_options or {}))
         context = video.codec_context
         context.height, context.width = pictures[0].shape[:2]
         context.pix_fmt, context.time_base, video.time_base = pixel_format, time_base, time_base

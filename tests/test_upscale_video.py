@@ -67,7 +67,7 @@ def test_the_shape_of_pixels_and_a_crop_are_kept(tmp_path):
 
     source = write_clip(tmp_path / "in.mp4", pan(1, 40, 32), prepare=squeezed)
     with av.open(upscale(source, "out.mkv")) as file:
-        assert (file.streams[0].width, file.streams[0].sample_aspect_ratio) == (80, 2)
+        assert (file.streams[0].codec_context.width, file.streams[0].sample_aspect_ratio) == (80, 2)
     traits = (reader := VideoReader(source)).footage.traits
     reader.close()
     cropped = type(traits)(**vars(traits) | {"crop": (2, 0, 4, 6), "side_data": {"SPHERICAL": b""}})

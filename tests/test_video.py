@@ -52,13 +52,23 @@ def test_uneven_timestamps_are_kept(tmp_path, name, codec):
 @pytest.mark.parametrize("sound_start", [0, 0.3])
 def test_sound_is_copied_in_step(tmp_path, suffix, sound_start):
     options = {"time_base": Fraction(1001, 24000), "sound": "aac", "sound_start": sound_start}
-    source = write_clip(tmp_path / f"in{suffix}", pan(24), **options)
+    source = write_clip(tmp_path / f"in{suffix}", pan(24), rate=Fraction(24000, 1001), **options)
     output = render(source, f"out{suffix}")
     assert times_of(output) == times_of(source)
     assert packets_of(output, "audio") == packets_of(source, "audio")
     with av.open(str(output)) as after, av.open(str(source)) as before:
         assert after.streams.audio[0].language == "fra"
         assert after.duration == pytest.approx(before.duration, abs=2000)
+
+
+def test_a_broken_packet_of_sound_in_a_broadcast_is_left_out(tmp_path, caplog):
+    source = write_clip(tmp_path / "in.ts", pan(3), sound="aac", seconds_of_sound=0.1)
+    *whole, last = (data for _, data in packets_of(source, "audio"))
+    before, _, after = source.read_bytes().rpartition(last[:7])  # its ADTS header
+    source.write_bytes(before + bytes(7) + after)
+    kept = [data for _, data in packets_of(render(source, "out.mkv"), "audio")]
+    assert kept[: len(whole)] == [data[7:] for data in whole]
+    assert "sound in stream 1 is broken" in caplog.text
 
 
 def test_sound_that_does_not_fit_is_converted(tmp_path, caplog):
@@ -195,7 +205,7 @@ def test_priming_samples_do_not_shift_the_picture(tmp_path):
 
 def test_sound_that_a_decoder_holds_back_is_kept(tmp_path):
     def prepare(file, _):
-        file.streams.audio[0].bit_rate = 128_000
+        file.streams.audio[0].codec_context.bit_rate = 128_000
 
     source = write_clip(tmp_path / "in.wmv", pan(15), codec="wmv2", sound="wmav2", prepare=prepare)
     counts = []
@@ -236,7 +246,7 @@ def test_each_codec_keeps_times_and_pictures_and_is_quiet(tmp_path, capfd, name,
     )
     assert abs(np.subtract(after, before, dtype=int)).mean() < 2.5
     with av.open(str(output)) as file:
-        assert file.streams.video[0].codec.canonical_name == decoder
+        assert file.streams.video[0].codec_context.codec.canonical_name == decoder
 
 
 @pytest.mark.parametrize("codec", ["h264", "hevc", "av1", "vp9", "prores"])

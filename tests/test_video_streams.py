@@ -84,7 +84,7 @@ def test_matroska_keeps_everything(film, caplog):
     with av.open(str(output)) as after, av.open(str(film)) as before:
         assert after.metadata == before.metadata
         assert after.streams.attachments[0].data == b"glyphs"
-        assert b"Glyphs" in after.streams.subtitles[0].extradata
+        assert b"Glyphs" in after.streams.subtitles[0].codec_context.extradata
         for copy, stream in zip(after.streams, before.streams, strict=True):
             assert (copy.type, copy.disposition) == (stream.type, stream.disposition)
             assert copy.metadata | {"DURATION": ""} == stream.metadata | {"DURATION": ""}
@@ -171,3 +171,17 @@ def test_a_timecode_is_kept_unless_a_range_outdates_it(tmp_path, caplog):
         with av.open(str(render(source, f"{start}.mov", start=start))) as file:
             assert [stream.metadata["timecode"] for stream in file.streams.data] == timecodes
         assert ("timecode no longer fits" in caplog.text) == (not timecodes)
+
+
+@pytest.mark.parametrize("suffix", [".mkv", ".mp4"])
+def test_tags_in_another_encoding_become_valid_utf8(tmp_path, suffix):
+    def prepare(file, video):
+        file.metadata["title"] = video.metadata["title"] = "Caf~"
+        times = {"start": 0, "end": 50, "time_base": MILLISECOND}
+        file.set_chapters([{"id": 1, "metadata": {"title": "Caf~"}} | times])
+
+    source = write_clip(tmp_path / "in.mkv", pan(2), prepare=prepare, options={"write_crc32": "0"})
+    source.write_bytes(source.read_bytes().replace(b"Caf~", "Café".encode("latin-1")))
+    with av.open(str(render(source, f"out{suffix}"))) as file:
+        tags = file.metadata, file.streams.video[0].metadata, file.chapters()[0]["metadata"]
+    assert [each.get("title") or each["name"] for each in tags] == ["Caf\ufffd"] * 3

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from relume.arrays import Array
-from relume.errors import RelumeError
+from relume.errors import RelumeError, require
 from relume.media import alpha, colour, hdr, images
 from relume.media.bands import by_bands
 from relume.media.picture import Picture, Request, to_float, to_type
@@ -43,6 +43,7 @@ class Viewing:
     def _tone_curve(self) -> hdr.View | None:
         if (self.ocio, self.display, self.view) == (None, None, None):
             return None
+        require("ocio", "PyOpenColorIO")
         from relume.media import ocio
 
         return ocio.view(self.ocio, self.display, self.view)

@@ -23,7 +23,7 @@ _SELF_CONTAINED = (
 def _check_self_contained(path: Path) -> None:
     options = {"format_whitelist": _SELF_CONTAINED, **source.NO_DECODERS}
     try:
-        av.open(source.file_url(path), options=options, metadata_errors="replace").close()
+        source.open_file(path, options).close()
     except av.FFmpegError as error:
         raise RelumeError(
             f"Cannot read {path}: it is damaged, or not a picture or video that the studio takes. "

@@ -13,7 +13,7 @@ from av.format import Flags
 
 from relume.media.video import source
 from relume.media.video.clock import FrameClock, Splices
-from relume.media.video.traits import nominal_rate
+from relume.media.video.traits import nominal_rate, time_base
 
 _LEAD = 20  # seconds read before a range, for the subtitles that are still showing
 _INTERLEAVE = 12  # seconds by which a file may store sound after its frames
@@ -45,8 +45,8 @@ class Decoder:
         self._broadcast = bool(file.format.flags & cast(int, Flags.ts_discont.value))
         # AVI has only the times of decoding, and for these codecs FFmpeg guesses the rest wrongly.
         self._guessed = file.format.name == "avi" and self._context.name in ("h264", "hevc")
-        rate = nominal_rate(stream)
-        self._clock = FrameClock(rate, stream.time_base or 1 / rate)
+        self._tick = time_base(stream)
+        self._clock = FrameClock(nominal_rate(stream), self._tick)
         self._frames, self._follows, self._glitched = 0, True, False
         self._restarts: list[int] = []  # the times from which frames belong to a new part
         self._wants_frames = True
@@ -64,8 +64,7 @@ class Decoder:
         self._glitched = True
 
     def _is_early(self, time: int | None) -> bool:
-        start, tick = self._start, self._stream.time_base
-        return not (start is None or time is None or tick is None) and time * tick < start
+        return self._start is not None and time is not None and time * self._tick < self._start
 
     def _decode(self, packet: "av.Packet[Any]") -> Iterator[Frame]:
         if self._guessed:

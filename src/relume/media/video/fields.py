@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import av
+import av.filter
 
 from relume.errors import RelumeError
 from relume.media.video.decoder import Frame

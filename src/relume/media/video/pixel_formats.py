@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 import av
+import av.filter
 from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 
 # Matrices of ITU-T H.273, and FFmpeg's ranges.

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 import av
 from av.container import InputContainer
@@ -11,13 +12,17 @@ from av.stream import Disposition
 
 from relume.errors import RelumeError
 from relume.limits import check_size
-from relume.media.video import matroska
+from relume.media.video import matroska, tags
 
 # FFmpeg also opens pictures and text files as if they were video.
 _NOT_VIDEO = {"image2", "gif", "apng", "tty", "ico", "bin", "xbin", "adf", "idf", "webp_anim"}
 _PICTURE_BRANDS = {"avif", "heic", "heix", "mif1"}
 _LOCAL = {"protocol_whitelist": "file"}
 NO_DECODERS = {"codec_whitelist": "none"}
+# Python 3.11 has only PyAV 18, which must be told to read tags as later versions always do.
+_TAGS: dict[str, Any] = (
+    {"metadata_errors": "surrogateescape"} if av.__version__.startswith("18.") else {}
+)
 _PLAYLIST_BYTES = 1 << 24
 _ENTRY = re.compile(rb'^[ \t]*([^#\s][^\r\n]*)|^#EXT-X-(?!KEY).*\bURI="([^"]*)"', re.MULTILINE)
 
@@ -25,6 +30,14 @@ _ENTRY = re.compile(rb'^[ \t]*([^#\s][^\r\n]*)|^#EXT-X-(?!KEY).*\bURI="([^"]*)"'
 def file_url(path: Path) -> str:
     """So that FFmpeg never reads a name such as `concat:a` as a protocol."""
     return f"file:{path.absolute()}"
+
+
+def open_file(path: Path, options: dict[str, str]) -> InputContainer:
+    """`av.open` for a local file, whose tags may be in any encoding."""
+    file = av.open(file_url(path), "r", options=_LOCAL | options, **_TAGS)
+    for metadata in (file.metadata, *(stream.metadata for stream in file.streams)):
+        tags.replace_invalid(metadata)
+    return file
 
 
 def damaged(path: Path, cause: str) -> RelumeError:
@@ -66,7 +79,7 @@ def _check_playlist(path: Path, seen: set[str]) -> None:
 
 def _open(path: Path, options: dict[str, str]) -> tuple[InputContainer, av.VideoStream]:
     try:
-        file = av.open(file_url(path), options=_LOCAL | options, metadata_errors="replace")
+        file = open_file(path, options)
     except av.FFmpegError as error:
         raise _unreadable(path) from error
     with contextlib.ExitStack() as failure:
@@ -81,7 +94,7 @@ def _open(path: Path, options: dict[str, str]) -> tuple[InputContainer, av.Video
             raise _unreadable(path)
         for stream in moving:
             if stream.codec_context:
-                check_size(str(path), stream.width, stream.height)
+                check_size(str(path), stream.codec_context.width, stream.codec_context.height)
         failure.pop_all()
     return file, moving[0]
 

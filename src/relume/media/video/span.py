@@ -93,7 +93,7 @@ class Span:
         """Move a packet to the output's clock, and tell whether it is in the range."""
         if packet.pts is None or _is_cover(packet):
             return True
-        tick = packet.time_base
+        tick = Fraction(packet.time_base)
         if self.end is not None and packet.pts * tick >= self.end:
             return False
         if not self._reaches(packet, None if self.start is None else self.origin):
@@ -118,7 +118,7 @@ class Span:
         if not self.is_range:
             return chapters
         for chapter in chapters:
-            tick = chapter["time_base"] or Fraction(1)
+            tick = Fraction(chapter["time_base"] or 1)
             chapter["start"], chapter["end"] = self._clip(chapter["start"], chapter["end"], tick)
         return [chapter for chapter in chapters if chapter["end"] > chapter["start"]]
 

@@ -17,6 +17,17 @@ _MP4_STREAM |= {"filename", "mimetype", "stereo_mode"}  # held in other ways
 _log = logging.getLogger("relume")
 
 
+def replace_invalid(tags: dict[str, str]) -> None:
+    """In place: bytes that are not UTF-8, which no output may hold, become U+FFFD."""
+
+    def valid(text: str) -> str:
+        return text.encode(errors="surrogateescape").decode(errors="replace")
+
+    replaced = {valid(key): valid(value) for key, value in tags.items()}
+    tags.clear()
+    tags.update(replaced)
+
+
 def current(tags: dict[str, str]) -> dict[str, str]:
     return {k: v for k, v in tags.items() if not k.lower().startswith(_STALE + _BRANDS)}
 

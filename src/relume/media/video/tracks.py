@@ -38,7 +38,7 @@ class _Copy:
         self._last: int | None = None
 
     def convert(self, packet: "av.Packet[Any]") -> list["av.Packet[Any]"]:
-        tick = packet.time_base
+        tick = Fraction(packet.time_base)
         if packet.is_discard and not self._hides and (packet.pts or 0) * tick < -_PRE_ROLL:
             return []
         if packet.dts is not None and self.stream.type != "subtitle":
@@ -60,13 +60,14 @@ class _Sound:
 
     def __init__(self, file: OutputContainer, source: av.AudioStream, encoder: str) -> None:
         rates = av.Codec(encoder, "w").audio_rates
-        rate = source.rate if not rates or source.rate in rates else 48_000
-        channels = source.layout.nb_channels
+        decoder = source.codec_context
+        rate = decoder.rate if not rates or decoder.rate in rates else 48_000
+        channels = decoder.layout.nb_channels
         stream = file.add_stream(encoder, rate, layout=f"{channels}c")
         assert isinstance(stream, av.AudioStream)
-        stream.bit_rate = 96_000 * channels
-        if encoder == "flac" and source.format and source.format.bits > 16:
-            stream.format = av.AudioFormat("s32")
+        stream.codec_context.bit_rate = 96_000 * channels
+        if encoder == "flac" and decoder.format and decoder.format.bits > 16:
+            stream.codec_context.format = av.AudioFormat("s32")
         self.stream, self._source = stream, source
         self._end: Fraction | None = None  # seconds
 
@@ -150,7 +151,8 @@ def add_track(
     becomes = "The output cannot hold %s as it is; it becomes "
     if isinstance(source, av.AudioStream) and source.codec_context:
         ways.append((lambda f: _Sound(f, source, container.sound), f"{becomes}{container.sound}."))
-    if isinstance(source, SubtitleStream) and source.codec_context and source.codec.text_sub:
+    decoder = source.codec_context
+    if isinstance(source, SubtitleStream) and decoder and decoder.codec.text_sub:
         text = container.subtitles
         ways.append((lambda f: Subtitles(source, f, text), f"{becomes}{text}."))
     for add, warning in ways:

@@ -126,8 +126,12 @@ def nominal_rate(stream: av.VideoStream) -> Fraction:
     """For uneven timestamps, FFmpeg guesses a rate high enough to hit them all."""
     guessed = stream.guessed_rate
     if guessed and guessed <= _HIGHEST_RATE:
-        return guessed
-    return stream.average_rate or Fraction(30)
+        return Fraction(guessed)
+    return Fraction(stream.average_rate or 30)
+
+
+def time_base(stream: av.VideoStream) -> Fraction:
+    return Fraction(stream.time_base or 1 / nominal_rate(stream))
 
 
 def read_traits(stream: av.VideoStream, first: av.VideoFrame) -> Traits:
@@ -144,7 +148,6 @@ def read_traits(stream: av.VideoStream, first: av.VideoFrame) -> Traits:
     if "DOVI_RPU_BUFFER" in side_data and first.color_trc == formats.UNSPECIFIED:
         raise _foreign_colour("Dolby Vision's own, with no HDR10 or HLG beneath it")
     location, crop = matroska.siting_and_crop(stream)
-    rate = nominal_rate(stream)
     return Traits(
         width=first.width,
         height=first.height,
@@ -154,9 +157,9 @@ def read_traits(stream: av.VideoStream, first: av.VideoFrame) -> Traits:
         primaries=first.color_primaries,
         chroma_location=location,
         crop=crop,
-        pixel_aspect=stream.sample_aspect_ratio or None,
+        pixel_aspect=Fraction(stream.sample_aspect_ratio or 0) or None,
         field_order=_field_order(stream, first),
-        rate=rate,
-        time_base=stream.time_base or 1 / rate,
+        rate=nominal_rate(stream),
+        time_base=time_base(stream),
         side_data=side_data,
     )

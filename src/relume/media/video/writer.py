@@ -61,7 +61,10 @@ class VideoWriter:
                     self._tracks[stream.index] = track
             self._file.metadata.update(file_tags)
             self._settle_timecode(source)
-            self._file.set_chapters(source.span.chapters(source.file.chapters()))
+            chapters = source.span.chapters(source.file.chapters())
+            for chapter in chapters:
+                tags.replace_invalid(chapter["metadata"])
+            self._file.set_chapters(chapters)
             with priority.kept():
                 self._file.start_encoding()
             failure.pop_all()
@@ -110,7 +113,7 @@ class VideoWriter:
             _log.warning("The timecode no longer fits the frames, so it is left out.")
 
     def _check_clock(self, first: Fraction) -> None:
-        tick, traits = self._video.time_base or Fraction(1), self._traits
+        tick, traits = Fraction(self._video.time_base or 1), self._traits
         if traits.time_base % tick and (first % tick or (1 / traits.rate) % tick):
             _log.warning("The container rounds timestamps to %g ms.", float(tick * 1000))
 
@@ -127,6 +130,16 @@ class VideoWriter:
             packet.stream, packet.time_base = self._video, self._traits.time_base
             yield packet
 
+    def _mux_other(self, track: Track, packet: "av.Packet[Any]") -> None:
+        index = packet.stream.index
+        for converted in track.convert(packet):
+            try:
+                self._file.mux(converted)
+            except av.InvalidDataError:  # a muxer parses some sound, such as a broadcast's AAC
+                if track.stream.type != "audio":
+                    raise
+                _log.warning("Some sound in stream %d is broken, and is left out.", index)
+
     def write(self, pictures: Iterable["av.Packet[Any]"]) -> None:
         """The whole file, from these encoded frames and the source's other streams."""
         others = self._source.packets() if self._tracks else ()
@@ -134,7 +147,7 @@ class VideoWriter:
             if packet.stream is self._video:
                 self._file.mux(packet)
             elif packet.size and (track := self._tracks.get(packet.stream.index)):
-                self._file.mux(track.convert(packet))
+                self._mux_other(track, packet)
         for track in self._tracks.values():
             self._file.mux(track.finish())
         self._file.close()
