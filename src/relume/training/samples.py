@@ -17,7 +17,7 @@ from relume.training.recipe import Recipe
 from relume.training.team import Team
 
 EPISODE = 50  # no history crosses a multiple of this many steps, so a run resumes exactly there
-_PAN = 8  # pixels that a crop may move from its first place
+PAN = 8  # pixels that a crop may move from its first place
 _DIM = 0.42  # the mean level below which added lamps stand out
 _GRADED_OWN = 0.25  # a user's targets may be a grade themselves, which regrading would blur
 
@@ -45,7 +45,7 @@ class _Shot:
     past: Array | None = None  # the model's output for it, and its target
 
 
-def _motion(rng: Generator, true: Array) -> Array:
+def faulty_motion(rng: Generator, true: Array) -> Array:
     """As a real clip would have it: exact, a little off, or plain wrong."""
     error = rng.choice([0, 0.2, 0.7, 2, 6], p=[0.4, 0.43, 0.07, 0.05, 0.05])
     return (true + rng.normal(size=2) * error).astype(np.float32)
@@ -100,7 +100,7 @@ class Sampler:
     def _crop(self, rng: Generator, shot: _Shot, crop: int) -> Layers:
         before = shot.corner
         if before is None or rng.random() < 0.75:
-            shot.corner = rng.integers(2 * _PAN + 1, size=2)
+            shot.corner = rng.integers(2 * PAN + 1, size=2)
         assert shot.corner is not None
         x, y = shot.corner
         frame = shot.frames[min(shot.shown, len(shot.frames) - 1)]
@@ -121,7 +121,7 @@ class Sampler:
             "lanes": make_lanes(inputs, Size(crop, crop)),
             "colour": seen["input"],
             "target": seen["target"],
-            "motion": _motion(rng, moved + (0 if before is None else shot.corner - before)),
+            "motion": faulty_motion(rng, moved + (0 if before is None else shot.corner - before)),
             "guides": np.dstack([seen.get("normal", zeros), seen.get("occlusion", zeros)[..., :1]]),
             "traced": seen.get("traced", zeros),
             "hud": seen.get("hud", zeros)[..., :1].clip(0, 1),
@@ -136,7 +136,7 @@ class Sampler:
         self._shots = [shot for shot in self._shots if rng.random() < 0.2]
         while len(self._shots) < -(-count // self._team.size):
             moving = length > 1 and rng.random() < 0.5
-            self._shots.append(self._new_shot(rng, crop + 2 * _PAN, moving))
+            self._shots.append(self._new_shot(rng, crop + 2 * PAN, moving))
         frames = []
         for _ in range(length):
             crops = [self._crop(rng, shot, crop) for shot in self._shots]
