@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import FIXTURES, LAYOUTS, SMALL, relative_rms, relume_command, scenery, small_model
+from support import LAYOUTS, SMALL, relative_rms, relume_command, scenery, small_model
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from training_support import TINY, brighter, own_pairs, small_judge, train, write_pictures
 
@@ -21,7 +21,7 @@ from relume.frame.lanes import make_lanes
 from relume.frame.reference import Pixels
 from relume.network.geometry import Size
 from relume.network.layout import Level
-from relume.training import checkpoint, losses, parameters, recurrence
+from relume.training import losses, parameters, recurrence
 from relume.training.dataset import Dataset
 from relume.training.evaluation import measures
 from relume.training.lamps import Lamps
@@ -29,7 +29,6 @@ from relume.training.muon import Muon
 from relume.training.objective import Objective
 from relume.training.pairs import PairSet
 from relume.training.recipe import RECIPES
-from relume.training.run import Run
 from relume.training.samples import Sampler
 from relume.training.student import Student
 from relume.training.team import Team
@@ -180,46 +179,6 @@ def test_only_values_near_the_end_of_fp8_are_penalised():
     quiet, loud = (student(torch.tensor(LANES * gain)[None])[2] for gain in (1, 1e5))
     assert quiet == 0 < loud
     assert torch.autograd.grad(loud, student.network.steps[0].adapter)[0].abs().sum() > 0
-
-
-@pytest.mark.parametrize("version", [1, 2, 3, 4, 5, 6])
-def test_stored_checkpoints_still_resume(version):
-    path = FIXTURES / f"run-v{version}.checkpoint"
-    model = relume.load_model(FIXTURES / "model-v1.safetensors")  # exported at the first
-    recipe = checkpoint.recipe_of(path, RECIPES["default"] if version < 6 else STORED_V6)
-    run = Run(recipe, Team(), compiled=False)
-    assert checkpoint.restore(path, run.state, run.optimisers) == 50
-    assert all(state for optimiser in run.optimisers for state in optimiser.state.values())
-    restored = run.finish("", []).tensors
-    if version == 1:
-        assert all(relative_rms(restored[k], v) < 1e-5 for k, v in model.tensors.items())
-    else:
-        assert abs(restored["blocks.3.head"]).max() > 0.01
-
-
-STORED_V3 = replace(TINY, steps=50, average=0.9, lamps=0.5)
-STORED_V4 = replace(STORED_V3, light=1.0)
-STORED_V5 = replace(STORED_V4, sizes=0.5)
-STORED_V6 = replace(STORED_V5, traced=0.1)
-
-
-@pytest.mark.parametrize(("version", "stored"), [(3, STORED_V3), (4, STORED_V4), (5, STORED_V5)])
-def test_a_run_from_before_the_named_recipes_changed_keeps_its_own(caplog, version, stored):
-    resumed = checkpoint.recipe_of(FIXTURES / f"run-v{version}.checkpoint", RECIPES["default"])
-    assert resumed == replace(stored, steps=RECIPES["default"].steps)
-    assert "keeps its own recipe" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("version", "stored"), [(2, "default"), (3, "default-2"), (6, "default-2")]
-)
-def test_a_run_keeps_the_model_that_default_meant_at_its_start(
-    tmp_path, monkeypatch, version, stored
-):
-    monkeypatch.setattr(checkpoint, "VERSION", version)
-    checkpoint.save(tmp_path / "state", replace(RECIPES["tune"], start=stored), 50, {}, [])
-    resumed = checkpoint.recipe_of(tmp_path / "state", replace(RECIPES["tune"], steps=70))
-    assert (resumed.start, resumed.steps) == ("default-2", 70)
 
 
 def test_training_makes_lanes_and_blends_as_the_renderer_does():

@@ -37,6 +37,12 @@ def test_a_bare_name_stands_for_the_highest_number(tmp_path, monkeypatch):
     assert names == ["default-10", "fast-1", "default-2"]
 
 
+@pytest.mark.parametrize("name", ["default-1", "default-2", "default-3", "glow-1", "glow"])
+def test_a_retired_model_is_named_with_where_to_get_it(name):
+    with pytest.raises(relume.RelumeError, match=rf"git show 40a68e3:\S*/{name}\S*safetensors"):
+        relume.load_model(name)
+
+
 def test_a_version_1_model_still_draws_the_same():
     expected = np.load(FIXTURES / "model-v1.npz")
     engine = relume.create_engine(FIXTURES / "model-v1.safetensors", backend="torch")

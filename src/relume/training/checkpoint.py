@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -16,10 +15,11 @@ from torch.optim import Optimizer
 from relume.errors import RelumeError
 from relume.files import atomic_write
 from relume.network.layout import Layout
-from relume.training.recipe import Recipe
+from relume.training import released_recipes
+from relume.training.recipe import LAYOUTS, RECIPES, Recipe
+from relume.weights.load import RETIRED, is_copy, same_version
 
 FORMAT, VERSION = "relume-checkpoint", 6
-_READABLE = [str(version) for version in range(1, VERSION + 1)]
 
 
 def save(
@@ -46,7 +46,7 @@ def _opened(path: Path) -> Iterator[Any]:
     try:
         with safetensors.safe_open(path, framework="pt") as file:
             metadata = file.metadata() or {}
-            if metadata["format"] != FORMAT or metadata["version"] not in _READABLE:
+            if metadata["format"] != FORMAT or int(metadata["version"]) > VERSION:
                 raise RelumeError(f"{path} is a newer kind of checkpoint. Upgrade Relume.")
             yield file
     except (
@@ -60,34 +60,68 @@ def _opened(path: Path) -> Iterator[Any]:
         raise RelumeError(f"{path} is damaged ({error}). Start afresh with --overwrite.") from error
 
 
+def _as_released(wanted: Recipe, stored: Recipe) -> Iterator[Recipe]:
+    """What the options that give `wanted` may have given in Relume 0.1, for each named recipe.
+
+    A value that a named recipe or layout has today stands for the one that it had then.
+    """
+    for name, layout in released_recipes.LAYOUTS.items():
+        if (wanted.layout, stored.layout) == (LAYOUTS[name], layout):
+            wanted = replace(wanted, layout=layout)
+    for name, then in released_recipes.RECIPES.items():
+        inherited = vars(wanted).items() & vars(RECIPES[name]).items()
+        kept = dict(vars(stored).items() & vars(then).items())
+        yield replace(wanted, **{key: kept[key] for key, _ in inherited if key in kept})
+
+
+def _without_retired_start(recipe: Recipe) -> Recipe:
+    """A checkpoint holds the weights, and default-4 has all else that a retired start gives."""
+    start = same_version(recipe.start or "", "glow-1")
+    if start not in RETIRED:
+        return recipe
+    layout = released_recipes.DEFAULT_1_LAYOUT if start == "default-1" else None
+    return replace(recipe, start="default-4", layout=recipe.layout or layout)
+
+
+def _changes(stored: Recipe, wanted: Recipe) -> list[str]:
+    """A model is unchanged if its name once stood for the run's, or if it is a copy of that."""
+    same = {
+        key: then
+        for key in ("start", "teacher")
+        if (then := getattr(stored, key)) and (now := getattr(wanted, key))
+        if same_version(now, then) == then or is_copy(now, then)
+    }
+    return _differences(asdict(stored), asdict(wanted) | same)
+
+
 def recipe_of(path: Path, wanted: Recipe) -> Recipe:
-    """The recipe to go on with: the run's, if only the steps of `wanted` differ from it."""
+    """The recipe to go on with, if `wanted` is from the run's own options. The steps may differ."""
     with _opened(path) as file:
-        settings, version = json.loads(file.metadata()["recipe"]), file.metadata()["version"]
+        settings = json.loads(file.metadata()["recipe"])
         layout = settings["layout"] and Layout.from_dict(settings["layout"])
         stored = Recipe(**settings | {"layout": layout})
-    if version == "1":  # the named recipes have changed since, so the run keeps its own
-        wanted = replace(stored, seed=wanted.seed)
-    if version == "2":
-        stored = stored.pinned({"default": "default-2"})
-    if version in ("2", "3", "4", "5"):
-        logging.getLogger("relume").warning("%s is older, and keeps its own recipe.", path)
-        wanted = replace(stored, seed=wanted.seed, steps=wanted.steps)
-    # `default` still means the model that it meant when the run began.
-    wanted = wanted.pinned({n.rpartition("-")[0]: n for n in (stored.start, stored.teacher) if n})
-    _check_same(path, asdict(stored), asdict(wanted))
-    return wanted
+    readings = [wanted, *_as_released(wanted, stored)]
+    readings += [*map(_without_retired_start, readings)]  # as an earlier resumption stored it
+    wanted = min(readings, key=lambda r: (len(_changes(stored, r)), r.steps != stored.steps))
+    _refuse(path, _changes(stored, wanted))
+    # Stored names have numbers, so `default` goes on meaning what it meant when the run began.
+    names = [name for name in (stored.start, stored.teacher) if name]
+    return _without_retired_start(wanted.pinned({n.rpartition("-")[0]: n for n in names}))
 
 
 def check_recipe(path: Path, wanted: Any) -> None:
     """For an upscaler's run, of which only the steps may change."""
     with _opened(path) as file:
         stored = dict(json.loads(file.metadata()["recipe"]))
-    _check_same(path, stored, json.loads(json.dumps(asdict(wanted))))
+    _refuse(path, _differences(stored, json.loads(json.dumps(asdict(wanted)))))
 
 
-def _check_same(path: Path, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
-    if changed := [f"{k} {v}" for k, v in stored.items() if k != "steps" and v != wanted.get(k)]:
+def _differences(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
+    return [f"{k} {v}" for k, v in stored.items() if k != "steps" and v != wanted.get(k)]
+
+
+def _refuse(path: Path, changed: list[str]) -> None:
+    if changed:
         raise RelumeError(
             f"{path} is from a run with {', '.join(changed)}. Repeat that run's options, or start "
             "afresh with --overwrite."
@@ -103,8 +137,6 @@ def restore(path: Path, state: Mapping[str, Tensor], optimisers: Sequence[Optimi
             name, part = key.split("/")
             stored.setdefault(name, {})[part] = file.get_tensor(key)
         for name, tensor in state.items():
-            if name.startswith("probe.") and file.metadata()["version"] == "1":
-                continue
             tensor.data.copy_(stored[name].pop("value"))
             if tensor in owners:
                 moments = {key: v.to(tensor.device, copy=True) for key, v in stored[name].items()}

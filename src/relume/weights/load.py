@@ -13,6 +13,13 @@ from relume.weights.model import Model
 
 _SHIPPED = Path(__file__).parent / "shipped"
 _UPSCALER = "It is an upscaler, which only `relume upscale` runs."
+# Models that only Relume 0.1 shipped, each with the beginning of its digest.
+RETIRED = {
+    "default-1": "f29e755aaedf4266",
+    "default-2": "70e85cb8217929d8",
+    "default-3": "df536c68b46faadd",
+    "glow-1": "b52558046d1fb168",
+}
 _log = logging.getLogger("relume")
 
 
@@ -89,6 +96,18 @@ def shipped_models(folder: Path | None = None) -> dict[str, Path]:
     return paths | {name.rpartition("-")[0]: paths[name] for name in oldest_first}
 
 
+def same_version(source: str, earlier: str) -> str:
+    """For a name without a number, such as `default`: `earlier`, if the name once stood for it."""
+    was_ours = earlier in RETIRED or earlier in shipped_models()
+    return earlier if was_ours and earlier.rpartition("-")[0] == source else source
+
+
+def is_copy(source: str, name: str) -> bool:
+    """Whether `source` is a file with the weights of the retired model `name`."""
+    is_file = name in RETIRED and os.path.isfile(source)  # noqa: PTH113
+    return is_file and load_model(source).digest().startswith(RETIRED[name])
+
+
 def locate(source: str | os.PathLike[str]) -> tuple[Path, str | None]:
     """The file or folder that `source` names, and the network that a `:71` or `:31` asks for."""
     shipped, text = shipped_models(), os.fspath(source)
@@ -99,6 +118,13 @@ def locate(source: str | os.PathLike[str]) -> tuple[Path, str | None]:
         return path.parent if path.name == "manifest.json" else path, None
     if re.fullmatch(r"upscaler(-\d+)?", text):
         raise RelumeError(_UPSCALER)
+    if (retired := same_version(text, "glow-1")) in RETIRED:
+        file = f"{retired}.safetensors"
+        raise RelumeError(
+            f"Relume no longer ships {retired}. Take {file} from the wheel of Relume 0.1, or from "
+            f"a clone with `git show 40a68e3:src/relume/weights/shipped/{file} > {file}`, and "
+            "pass its path."
+        )
     name, _, blocks = text.rpartition(":")
     if not os.path.exists(name):  # noqa: PTH110
         names = ", ".join(sorted(shipped))
