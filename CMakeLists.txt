@@ -23,7 +23,7 @@ find_package(Threads REQUIRED)
 
 nanobind_add_module(_kernels NOMINSIZE
   native/module.cpp native/network.cpp native/pixels.cpp native/cpu.cpp
-  native/upscaler/bindings.cpp)
+  native/guided.cpp native/upscaler/bindings.cpp)
 target_link_libraries(_kernels PRIVATE Threads::Threads)
 
 set(RELUME_OPTIMISE -O3 CACHE STRING "For tests: -O1 builds the kernels sooner")

@@ -47,7 +47,7 @@ def count(model: relume.Model, target: str) -> None:
         renderer, peaks = relume.Renderer(model, backend="triton", device="cpu"), []
         for _ in range(2):
             counter.peak = 0
-            renderer.render(frame, motion=motion)
+            renderer.render(frame, motion=motion, controls=relume.Controls(scale=1))
             peaks.append(counter.peak / 1e6)
     print(f"{model.name}, {target}: {peaks[0]:.0f} MB for a still, {peaks[1]:.0f} MB with history")
 

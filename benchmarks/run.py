@@ -95,6 +95,16 @@ class Table:
         for motion, ratio in in_fresh_process(whole_frames.render_ratios, *job).items():
             yield f"Renderer.render over engine.run, {motion} motion", f"{ratio:.2f}", self._first
 
+    def scale(self) -> Rows:
+        job = self._first, self._threads, self._repeats
+        guided, whole = in_fresh_process(whole_frames.scale_ratios, *job)
+        yield (
+            f"The guided filter to {UHD}, over engine.run at {FULL_HD}",
+            f"{guided:.2f}",
+            self._first,
+        )
+        yield f"Renderer.render of a still at {UHD}, over {FULL_HD}", f"{whole:.2f}", self._first
+
     def video(self) -> Rows:
         job = self._first, self._clip, FULL_HD, self._threads, self._repeats
         ratio, size = in_fresh_process(whole_frames.video_ratio, *job)

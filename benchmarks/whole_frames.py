@@ -15,6 +15,7 @@ import relume
 from relume.arrays import Array
 from relume.bench.subjects import camera_step, model_for, moving_frames, noise_lanes
 from relume.bench.timing import best_seconds, peak_megabytes
+from relume.frame.native import NativePixels
 from relume.network.geometry import Size, field_size
 
 
@@ -71,6 +72,25 @@ def render_ratios(model: str, size: Size, threads: int, repeats: int) -> dict[st
     }
 
 
+def scale_ratios(model: str, threads: int, repeats: int) -> tuple[float, float]:
+    """At 3840x2160: the guided filter over `engine.run`, and a still over one of 1920x1080."""
+    small, large = (next(moving_frames(Size(1920 * n, 1080 * n), 1)) for n in (1, 2))
+    renderer = relume.Renderer(model, backend="native", threads=threads)
+    pixels = NativePixels(renderer.engine)
+    guide, colour = pixels.to_colour(small), pixels.to_colour(large)
+    works = {
+        "network": _network(renderer.engine, Size(1920, 1080)),
+        "filter": functools.partial(pixels.enlarge_edit, -0.2 * guide, guide, colour, False),
+        "small": functools.partial(renderer.render, small),
+        "large": functools.partial(renderer.render, large),
+    }
+    seconds = _in_turns(works, repeats)
+    return (
+        np.median(seconds["filter"] / seconds["network"]),
+        np.median(seconds["large"] / seconds["small"]),
+    )
+
+
 def int8_gain(model: str, size: Size, threads: int, repeats: int) -> tuple[float, float, float]:
     """Float's time over int8's, int8's time, and the PSNR between their pictures."""
     import cv2
@@ -110,7 +130,12 @@ def video_ratio(
         network = _network(relume.create_engine(model, backend="native", threads=threads), size)
         before, started = _in_turns({"run": network}, repeats), time.perf_counter()
         job = relume.render_file(
-            clip, Path(folder, "out.mp4"), model=model, backend="native", threads=threads
+            clip,
+            Path(folder, "out.mp4"),
+            controls=relume.Controls(scale=1),
+            model=model,
+            backend="native",
+            threads=threads,
         )
         seconds = time.perf_counter() - started
     after = _in_turns({"run": network}, repeats)

@@ -1,6 +1,10 @@
 #include "arrays.h"
 #include "pool.h"
 
+namespace relume {
+void bind_guided(nb::module_& module);
+}
+
 namespace {
 
 // Lets Python run its signal handlers, so that Ctrl-C stops a long block.
@@ -21,5 +25,6 @@ NB_MODULE(_kernels, module) {
   });
   bind_network(module);
   bind_pixels(module);
+  bind_guided(module);
   bind_upscaler(module);
 }

@@ -76,6 +76,7 @@ def pixel_launches():
         pixels.to_colour(frame)
         pixels.reproject(colour, colour)
         pixels.blend_history(inputs, frame.half(), 0.7)
+        pixels.enlarge_edit(colour, colour, colour, True)
         pixels.apply_edit(frame, inputs, colour, 1)
     return caught
 

@@ -63,13 +63,24 @@ def test_it_declares_what_comfyui_asks_for(comfy):
     assert inputs.keys() == {"required", "optional"}
     for name, (kind, options) in (inputs["required"] | inputs["optional"]).items():
         if kind == "FLOAT":
-            assert options["default"] == getattr(relume.Controls(), name)
+            assert (
+                comfy.module._controls("", {"scale": 0, name: options["default"]})
+                == relume.Controls()
+            )
             for end in ("min", "max"):
-                relume.Controls(**{name: options[end]})
+                comfy.module._controls("", {"scale": 0, name: options[end]})
         elif kind == "STRING":
             assert isinstance(options["default"], str)
         else:
             assert kind in ("IMAGE", "MASK") or (isinstance(kind, list) and len(kind) > 1)
+
+
+@pytest.mark.parametrize(
+    ("preset", "widget", "scale"),
+    [("", 0, "auto"), ("", 1, 1), ("draft", 0, 0.5), ("draft", 1, 0.5), ("draft", 2, 2)],
+)
+def test_the_scale_of_a_new_or_a_stored_workflow(comfy, preset, widget, scale):
+    assert comfy.module._controls(preset, {"scale": widget}).scale == scale
 
 
 def test_stills_do_not_affect_one_another(comfy):

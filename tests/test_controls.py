@@ -14,6 +14,7 @@ from relume.engines.base import FrameInputs
 from relume.frame.controls import RANGES, WHOLE_RANGES
 from relume.frame.footprint import render_bytes
 from relume.frame.grade import graded
+from relume.frame.guided import enlarged
 from relume.frame.reference import Pixels
 from relume.network.geometry import Size
 
@@ -268,8 +269,13 @@ def test_detail_and_colour_weigh_the_two_bands_of_the_edit():
 
 def test_a_lower_scale_lays_the_enlarged_edit_over_the_frame():
     small = FLOATS.reshape(32, 2, 48, 2, 3).mean((1, 3))
-    edit = cv2.resize(fresh(small) - small, (96, 64), interpolation=cv2.INTER_LINEAR)
-    np.testing.assert_allclose(fresh(FLOATS, scale=0.5), np.clip(FLOATS + edit, 0, 1), atol=3e-3)
+    edits = {
+        "bilinear": cv2.resize(fresh(small) - small, (96, 64), interpolation=cv2.INTER_LINEAR),
+        "guided": enlarged(fresh(small) - small, small, FLOATS, repeats=False),
+    }
+    for name, edit in edits.items():
+        got = fresh(FLOATS, scale=0.5, edit_filter=name)
+        np.testing.assert_allclose(got, np.clip(FLOATS + edit, 0, 1), atol=3e-3)
 
 
 def test_a_higher_scale_lays_the_shrunken_edit_over_the_frame():
@@ -313,12 +319,21 @@ def test_a_repeating_texture_still_joins_up(controls):
     wall = 0.5 + 2 * (cv2.GaussianBlur(noise, (0, 0), 2) - 0.5)
     texture = wall[64:128, 64:128]
 
-    def seam(picture, at, **wrap):
+    tiled, wrapped, plain = (
+        fresh(picture, model="default-4", wrap=wrap, **controls) - picture
+        for picture, wrap in ((wall, False), (texture, True), (texture, False))
+    )
+
+    def seam(edit, at):
         """The edit's mean step across the line before row `at`, and before that column."""
-        edit = fresh(picture, model="default-1", **wrap, **controls) - picture
         return np.mean([abs(e[at] - e[at - 1]) for e in (edit, edit.swapaxes(0, 1))])
 
-    assert seam(texture, 0, wrap=True) < 1.15 * seam(wall, 64) < seam(texture, 0)
+    def error_at_edges(edit):
+        error = abs(edit - tiled[64:128, 64:128])
+        return error[[0, -1]].mean() + error[:, [0, -1]].mean()
+
+    assert seam(wrapped, 0) < 1.15 * seam(tiled, 64)
+    assert error_at_edges(wrapped) < error_at_edges(plain) / 2
 
 
 def test_a_fixed_working_size_gives_one_look_at_every_size():
@@ -327,7 +342,7 @@ def test_a_fixed_working_size_gives_one_look_at_every_size():
     pictures.append(cv2.resize(room, None, fx=2, fy=2, interpolation=cv2.INTER_CUBIC))
 
     def shrunken(**controls):
-        results = (fresh(picture, model="default-1", **controls) for picture in pictures)
+        results = (fresh(picture, model="default-4", **controls) for picture in pictures)
         return [cv2.resize(result, size, interpolation=cv2.INTER_AREA) for result in results]
 
     preview, *exports = shrunken(working_size=80)
@@ -342,6 +357,11 @@ def test_the_memory_estimate_follows_the_controls():
         return render_bytes(MODEL.layout, Size(1920, 1080), Controls(**controls), precision="float")
 
     assert estimate(scale=0.25) < estimate() < estimate(passes=3) < estimate(scale=2)
+    automatic, half = (
+        render_bytes(MODEL.layout, Size(3840, 2160), controls, precision="float")
+        for controls in (Controls(), Controls(scale=0.5))
+    )
+    assert automatic == half
 
 
 @pytest.mark.parametrize(
@@ -384,7 +404,7 @@ def test_every_control_has_a_flag():
     flags = """--intensity 2 --tone 0 --structure 0.5 --style 2 --skin 0.25 --no-auto-mask
         --mask-blend max --detail 0 --colour 2 --scale 0.5 --working-size 64 --passes 3 --wrap
         --seed 9 --no-enabled --reset --motion-scale -1 0.5 --rect 1 2 3 4 --mask-rect 0 0 0 0
-        --motion-rect 5 6 7 8 --ui-rect 0 1 0 1 --no-ui-correction"""
+        --motion-rect 5 6 7 8 --ui-rect 0 1 0 1 --no-ui-correction --edit-filter bilinear"""
     arguments = app.parse_args(["render", "in.png", *flags.split()])[1].arguments.values()
     (controls,) = (value.controls() for value in arguments if isinstance(value, ControlFlags))
     assert all(getattr(controls, field.name) != field.default for field in fields(Controls))

@@ -60,7 +60,8 @@ def flashes():
     "controls", [{}, {"scale": 0.5}, {"rect": (0, 0, 4, 0)}, {"reset": True}, {"enabled": False}]
 )
 def test_cuts_are_found_where_the_renderer_finds_them(motion, controls):
-    renderer, finder = relume.Renderer(MODEL, device="cpu", threads=1), CutFinder()
+    renderer = relume.Renderer(MODEL, device="cpu", threads=1)
+    finder = CutFinder(renderer.engine)
     for index, frame in enumerate(flashes()):
         vectors = np.zeros((*frame.shape[:2], 2), np.float32) if motion == "supplied" else motion
         if index % 3 == 0:

@@ -263,6 +263,7 @@ def test_a_large_picture_under_a_memory_limit_fails_early_with_advice(tmp_path, 
     run = relume_command(
         "render",
         source,
+        "--scale=1",
         "--threads",
         1,
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (3 << 30, 3 << 30)),

@@ -49,7 +49,15 @@ def test_a_version_1_file_opens():
     assert load_preset(STORED) == EVERY_CONTROL
 
 
-@pytest.mark.parametrize("controls", [EVERY_CONTROL, Controls(auto_mask=False), *PRESETS.values()])
+def test_a_scale_may_be_auto():
+    assert from_toml('scale = "Auto"') == Controls() != from_toml("scale = 1")
+    assert ControlFlags(preset="draft", scale="auto").controls() == Controls()
+
+
+@pytest.mark.parametrize(
+    "controls",
+    [EVERY_CONTROL, Controls(auto_mask=False, scale=1, edit_filter="bilinear"), *PRESETS.values()],
+)
 def test_what_is_saved_comes_back(tmp_path, controls):
     path = tmp_path / "look.toml"
     save_preset(Controls(seed=1), path)

@@ -183,6 +183,21 @@ def test_the_others_show_their_work_and_drop_what_is_stale(page):
     assert error(page, rendered(tone=0.2, passes=2, intensity=1.5)) <= 1
 
 
+def test_the_scale_is_automatic_until_it_is_set(page):
+    page.click("#more summary")
+    number = page.get_by_role("spinbutton", name="Scale as a number")
+    expect(number).to_have_value("")
+    expect(number).to_have_attribute("placeholder", "Auto")
+    with page.expect_response("**/edit"):
+        page.fill("#scale", "0.5")
+    ready(page)
+    assert error(page, rendered(scale=0.5)) <= 1
+    with page.expect_request("**/edit") as sent:
+        number.fill("")
+        number.blur()
+    assert sent.value.post_data_json["controls"]["scale"] == "auto"
+
+
 def test_paint_undo_reload_and_export(page, tmp_path, monkeypatch):
     page.fill("#colour", "1.5")
     page.keyboard.type("b[[[[m")

@@ -209,6 +209,16 @@ def test_pixel_kernels(monkeypatch, dtype, channels):
         np.testing.assert_allclose(got, want, atol=1e-5 if got.dtype == np.float32 else 1)
 
 
+@pytest.mark.parametrize("repeats", [False, True])
+@pytest.mark.parametrize("shape", [(1, 1), (5, 2), (12, 17)])
+def test_the_guided_filter(monkeypatch, shape, repeats):
+    interpreted.police(monkeypatch)
+    after, small, colour = (RNG.random((*s, 3), np.float32) for s in (shape, shape, (13, 19)))
+    pictures = after - small, small, colour
+    got = TritonPixels(None).enlarge_edit(*map(torch.tensor, pictures), repeats)
+    np.testing.assert_allclose(got, Pixels(None).enlarge_edit(*pictures, repeats), atol=2e-4)
+
+
 @pytest.mark.parametrize("widest", [256, 0])
 def test_a_stream_of_tensors(monkeypatch, widest):
     interpreted.fuse_up_to(monkeypatch, widest)

@@ -15,7 +15,7 @@ from relume.engines.triton.targets import TESTED
 
 NETWORK = {"window_block", "window_head", "global_heads", "global_attention"}
 NETWORK |= {"linear", "branches", "enter", "leave"}
-PIXELS = {"to_colour", "reproject", "blend_history", "apply_edit"}
+PIXELS = {"to_colour", "reproject", "blend_history", "fit_edit", "evaluate_edit", "apply_edit"}
 INSTRUCTIONS = {
     "sm_80": "mma f16",
     "sm_89": "mma e4m3",

@@ -13,13 +13,13 @@ from comfy.utils import ProgressBar
 import relume
 
 _STYLES = ["standard", "natural", "cinematic"]
-_SLIDERS = {  # least, greatest, tooltip
-    "intensity": (0.0, 2.0, "The strength of the whole edit."),
-    "tone": (0.0, 1.0, "Broad light and shade."),
-    "structure": (0.0, 1.0, "Fine relief."),
-    "detail": (0.0, 2.0, "Scales the fine part of the edit."),
-    "colour": (0.0, 2.0, "Scales the broad part of the edit."),
-    "scale": (0.1, 4.0, "The size at which the network works. Lower is faster."),
+_SLIDERS = {  # default, greatest, tooltip
+    "intensity": (1.0, 2.0, "The strength of the whole edit."),
+    "tone": (1.0, 1.0, "Broad light and shade."),
+    "structure": (1.0, 1.0, "Fine relief."),
+    "detail": (1.0, 2.0, "Scales the fine part of the edit."),
+    "colour": (1.0, 2.0, "Scales the broad part of the edit."),
+    "scale": (0.0, 4.0, "The size at which the network works. Lower is faster. 0 is automatic."),
 }
 _PLACEHOLDER_MASK = (1, 64, 64)  # Load Image gives these zeros for a picture without alpha
 
@@ -35,9 +35,12 @@ def _renderer(model: str, device: str, changed_at: int | None) -> relume.Rendere
 
 def _controls(preset: str, widgets: dict[str, Any]) -> relume.Controls:
     """A widget that has been moved overrides the preset, as a flag does."""
-    usual = relume.Controls()
+    usual, chosen = relume.Controls(), relume.load_preset(preset or "default")
+    # Stored workflows have a scale of 1 beside presets whose own scale is meant to count.
+    if widgets["scale"] == 0 or (widgets["scale"] == 1 and chosen.scale != "auto"):
+        widgets = widgets | {"scale": "auto"}
     moved = {name: value for name, value in widgets.items() if value != getattr(usual, name)}
-    return dataclasses.replace(relume.load_preset(preset or "default"), **moved)
+    return dataclasses.replace(chosen, **moved)
 
 
 def _masks(mask: torch.Tensor | None, images: torch.Tensor) -> list[Any]:
@@ -68,8 +71,8 @@ class Relume:
             return "STRING", {"default": default, "tooltip": tooltip}
 
         sliders = {
-            name: ("FLOAT", {"default": 1.0, "min": low, "max": high, "step": 0.01, "tooltip": tip})
-            for name, (low, high, tip) in _SLIDERS.items()
+            name: ("FLOAT", {"default": usual, "min": 0, "max": top, "step": 0.01, "tooltip": tip})
+            for name, (usual, top, tip) in _SLIDERS.items()
         }
         batch = "Stills are rendered one by one. In a clip, each frame is steadied by the last."
         return {

@@ -6,17 +6,18 @@ from pathlib import Path
 import bpy
 from bpy.props import BoolProperty, EnumProperty, FloatProperty, StringProperty
 
-SLIDERS = "intensity", "tone", "structure", "detail", "colour", "scale"
+# Each one's default, at which it passes no flag.
+SLIDERS = {"intensity": 1, "tone": 1, "structure": 1, "detail": 1, "colour": 1, "scale": 0}
 _PRIMARIES = {"Linear Rec.2020": "rec2020", "ACEScg": "acescg"}
 # Blender 4.5 began to warn of a "//" in any path that does not declare it.
 _RELATIVE = {"PATH_SUPPORTS_BLEND_RELATIVE"} if bpy.app.version >= (4, 5) else set()
 
 
-def _slider(name: str, least: float, most: float, description: str) -> object:
+def _slider(name: str, most: float, description: str) -> object:
     return FloatProperty(
         name=name,
-        default=1,
-        min=least,
+        default=SLIDERS[name.lower()],
+        min=0,
         max=most,
         subtype="FACTOR",
         options=set(),  # not animatable, as one value serves a whole run
@@ -45,12 +46,14 @@ class Preferences(bpy.types.AddonPreferences):
 
 
 class Settings(bpy.types.PropertyGroup):
-    intensity: _slider("Intensity", 0, 2, "The strength of the whole edit")
-    tone: _slider("Tone", 0, 1, "Broad light and shade")
-    structure: _slider("Structure", 0, 1, "Fine relief")
-    detail: _slider("Detail", 0, 2, "Scales the fine part of the edit")
-    colour: _slider("Colour", 0, 2, "Scales the broad part of the edit")
-    scale: _slider("Scale", 0.1, 4, "The size at which the network works. Lower is faster")
+    intensity: _slider("Intensity", 2, "The strength of the whole edit")
+    tone: _slider("Tone", 1, "Broad light and shade")
+    structure: _slider("Structure", 1, "Fine relief")
+    detail: _slider("Detail", 2, "Scales the fine part of the edit")
+    colour: _slider("Colour", 2, "Scales the broad part of the edit")
+    scale: _slider(
+        "Scale", 4, "The size at which the network works. Lower is faster. 0 is automatic"
+    )
     style: EnumProperty(
         name="Style",
         items=[("0", "Standard", ""), ("1", "Natural", ""), ("2", "Cinematic", "")],
@@ -76,7 +79,7 @@ def folder_of(scene: bpy.types.Scene) -> Path:
 
 def flags_for(scene: bpy.types.Scene) -> list[str]:
     settings = scene.relume
-    moved = (name for name in SLIDERS if getattr(settings, name) != 1)
+    moved = (name for name, rest in SLIDERS.items() if getattr(settings, name) != rest)
     values = {name: f"{getattr(settings, name):.6g}" for name in moved}
     values["style"] = settings.style if settings.style != "0" else ""
     for name in ("preset", "model", "mask"):

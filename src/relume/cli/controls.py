@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from relume.frame.controls import Controls, MaskBlend, Rect
+from relume.frame.controls import Controls, EditFilter, MaskBlend, Rect, Scale
 
 
 @Parameter(name="*", group="Controls", show_default=False)
@@ -24,8 +24,10 @@ class ControlFlags:
         mask_blend: How --mask meets the automatic mask. By default it replaces it.
         detail: Scales the fine part of the edit, 0 to 2. By default 1.
         colour: Scales the broad part of the edit, 0 to 2. By default 1.
-        scale: Run the network at this times the frame's size, 0.1 to 4. Lower is faster.
+        scale: Run the network at this times the frame's size, 0.1 to 4. Lower is faster. By
+            default auto: 1, but our own models work at 1080 lines on a frame of over 1200.
         working_size: Run the network with this many pixels on the longer side, times --scale.
+        edit_filter: How a smaller edit is enlarged. By default guided by the frame's edges.
         passes: Run again on the result, 1 to 10 times in all.
         wrap: The picture is a repeating texture, whose edges must still join.
         seed: Seeds the network's noise. By default 0.
@@ -49,8 +51,9 @@ class ControlFlags:
     mask_blend: MaskBlend | None = None
     detail: float | None = None
     colour: Annotated[float | None, Parameter(alias="--color")] = None
-    scale: float | None = None
+    scale: Scale | None = None
     working_size: int | None = None
+    edit_filter: EditFilter | None = None
     passes: int | None = None
     wrap: Annotated[bool | None, Parameter(negative="--no-wrap")] = None
     seed: int | None = None

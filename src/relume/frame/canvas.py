@@ -6,17 +6,36 @@ from types import ModuleType
 
 import numpy as np
 
+from relume.engines import EXACT_PRECISIONS
 from relume.frame import wrap
 from relume.frame.controls import Controls
-from relume.frame.either import Picture, beside, is_tensor
-from relume.frame.guides import size_of
+from relume.frame.either import Picture, beside, contiguous, is_tensor
+from relume.frame.guides import rendered_part, size_of
 from relume.limits import check_size
 from relume.network.geometry import Size
+from relume.network.layout import Layout
+
+# On the frame's shorter side. Shrinking 1200 lines to 1080 would blur them, and save little.
+WORKING_LINES, MOST_LINES = 1080, 1200
 
 
 def filters_for(picture: Picture) -> ModuleType:
     """Imported only now: OpenCV is slow to import, and a plain render needs no filter."""
     return importlib.import_module(f"relume.frame.{'tensor_' * is_tensor(picture)}filters")
+
+
+def scale_for(frame: Size, controls: Controls, layout: Layout, precision: str) -> float:
+    """`controls.scale` as a number.
+
+    The shorter side says how large things are drawn, since a wider frame only shows more of them.
+    The whole frame counts, so that a part of it gets the same look.
+    """
+    if controls.scale != "auto":
+        return controls.scale
+    as_the_original = layout.field == "nvidia" or precision in EXACT_PRECISIONS
+    if as_the_original or controls.working_size or min(frame) <= MOST_LINES:
+        return 1.0
+    return WORKING_LINES / min(frame)
 
 
 @dataclass(frozen=True)
@@ -26,8 +45,10 @@ class Canvas:
     repeats: bool
 
     @classmethod
-    def fit(cls, source: Size, controls: Controls) -> "Canvas":
-        factor = controls.scale * (controls.working_size or max(source)) / max(source)
+    def fit(cls, frame: Size, controls: Controls, layout: Layout, precision: str) -> "Canvas":
+        source = Size(*rendered_part(frame, controls)[2:])
+        scale = scale_for(frame, controls, layout, precision)
+        factor = scale * (controls.working_size or max(source)) / max(source)
         scaled = Size(*(max(1, int(side * factor + 0.5)) for side in source))
         canvas = cls(source, scaled, controls.wrap)
         check_size(f"With this scale and padding, the {source} frame", *canvas.size)
@@ -72,10 +93,15 @@ class Canvas:
         factors = beside(vectors, np.divide(self.scaled, self.source).astype(np.float32))
         return filters_for(vectors).bilinear(vectors.clip(-1e20, 1e20), self.scaled) * factors
 
+    def unpad(self, picture: Picture) -> Picture:
+        inner = slice(wrap.MARGIN, -wrap.MARGIN)
+        return contiguous(picture[inner, inner]) if self.repeats else picture
+
+    def fold(self, edit: Picture) -> Picture:
+        return wrap.folded(edit) if self.repeats else edit
+
     def edit_at_source(self, edit: Picture) -> Picture:
-        """Only the edit is resampled, so the frame keeps all its own detail."""
-        if self.repeats:
-            edit = wrap.folded(edit)
+        """A folded edit, resampled with no regard to the frame."""
         if self.scaled == self.source:
             return edit
         filters = filters_for(edit)

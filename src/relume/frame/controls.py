@@ -2,7 +2,7 @@
 
 import numbers
 from dataclasses import dataclass
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NoReturn, get_args
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from relume.limits import MAX_SIDE, SEEDS
 Rect = tuple[int, int, int, int]  # left, top, width, height
 MaskBlend = Literal["replace", "mean", "min", "max"]
 MASK_BLENDS: tuple[MaskBlend, ...] = ("replace", "mean", "min", "max")  # the original's 0 to 3
+EditFilter = Literal["guided", "bilinear"]
+Scale = float | Literal["auto"]
 
 RANGES = {
     "intensity": (0, 2),
@@ -28,6 +30,7 @@ WHOLE_RANGES = {
     "passes": (1, 10),
     "seed": (0, SEEDS - 1),
 }
+WORDS = {"mask_blend": MASK_BLENDS, "edit_filter": get_args(EditFilter), "scale": ("auto",)}
 SWITCHES = ("auto_mask", "wrap", "ui_correction", "enabled", "reset")
 RECTS = ("rect", "mask_rect", "motion_rect", "ui_rect")
 _OPTIONAL = {"skin", "auto_mask", "working_size", *RECTS}
@@ -47,7 +50,9 @@ class Controls:
     mask_blend: how a mask meets the automatic one: "replace", "mean", "min" or "max".
     detail, colour, 0 to 2: scale the fine part and the broad part of the finished edit.
     scale, 0.1 to 4: the size at which the network works. Its edit is laid over the full frame.
+        "auto" is 1, except that our own models work at 1080 lines on a frame of over 1200.
     working_size: the longer side in pixels that `scale` multiplies, in place of the frame's own.
+    edit_filter: how a smaller edit is enlarged: "guided" by the frame's edges, or "bilinear".
     passes, 1 to 10: run again on the result.
     wrap: the frame repeats, and its edges must still join.
     seed: offsets the counter that seeds the noise.
@@ -68,8 +73,9 @@ class Controls:
     mask_blend: MaskBlend = "replace"
     detail: float = 1.0
     colour: float = 1.0
-    scale: float = 1.0
+    scale: Scale = "auto"
     working_size: int | None = None
+    edit_filter: EditFilter = "guided"
     passes: int = 1
     wrap: bool = False
     seed: int = 0
@@ -110,11 +116,14 @@ def _checked(name: str, value: Any) -> object:
 
     if value is None and name in _OPTIONAL:
         return None
+    if isinstance(value, str) and value in WORDS.get(name, ()):
+        return value
     if name == "skin" and isinstance(value, numbers.Real) and value < 0:  # as in the original
         return None
     if name in RANGES:
         if not _within(value, numbers.Real, *RANGES[name]):
-            refuse("a number from {} to {}".format(*RANGES[name]))
+            number = "a number from {} to {}".format(*RANGES[name])
+            refuse(", or ".join([number, *WORDS.get(name, ())]))
         return float(value)
     if name in WHOLE_RANGES:
         if not _within(value, numbers.Integral, *WHOLE_RANGES[name]):
@@ -132,6 +141,4 @@ def _checked(name: str, value: Any) -> object:
         if not _all_within(value, 2, numbers.Real, -_MOST_MOTION_SCALE, _MOST_MOTION_SCALE):
             refuse(f"two numbers, across and down, of either sign and up to {_MOST_MOTION_SCALE}")
         return tuple(map(float, value))
-    if not (isinstance(value, str) and value in MASK_BLENDS):
-        refuse(f"one of {', '.join(MASK_BLENDS)}")
-    return value
+    refuse(f"one of {', '.join(WORDS[name])}")

@@ -1,7 +1,5 @@
 """Where a renderer would start afresh, found without running a network."""
 
-from typing import cast
-
 import numpy as np
 
 from relume.arrays import Array
@@ -14,7 +12,6 @@ from relume.frame.history import Past
 from relume.frame.host import Host
 from relume.frame.reference import Pixels
 from relume.frame.steering import steer
-from relume.network.geometry import Size
 
 # A cut needs a mean difference of 0.12 after motion is taken out. Under this one before that, only
 # a flow that made things far worse would give one, so it is not worth its time.
@@ -25,9 +22,9 @@ _SAMPLES = 10_000
 class CutFinder:
     """Takes a `Renderer`'s place in a job, and keeps the same `frames_since_reset`."""
 
-    def __init__(self) -> None:
+    def __init__(self, engine: Engine) -> None:
         self.home, self.frames_since_reset = Host(), 0
-        self._pixels = Pixels(cast(Engine, None))
+        self._pixels = Pixels(engine)
         self._part: Array | None = None  # of the last frame
         self._past: Past | None = None  # stands for it after `import_past`
 
@@ -51,7 +48,10 @@ class CutFinder:
         left, top, width, height = rect = rendered_part(size_of(frame), controls)
         part = frame[top : top + height, left : left + width]
         guides = fitted_guides(size_of(frame), rect, controls, motion, None, None)
-        goes_on = not (reset or controls.reset) and self._goes_on(part, guides.motion, controls)
+        engine = self._pixels.engine
+        canvas = Canvas.fit(size_of(frame), controls, engine.layout, engine.precision)
+        afresh = reset or controls.reset
+        goes_on = not afresh and self._goes_on(part, canvas, guides.motion, controls)
         self.frames_since_reset = (self.frames_since_reset * goes_on + 1) * controls.enabled
         self._part, self._past = part, None
         return frame
@@ -67,8 +67,10 @@ class CutFinder:
         first, second = (self._pixels.to_colour(part[places]) for part in (before, now))
         return float(np.abs(first - second).mean())
 
-    def _goes_on(self, part: Array, motion: Array | str | None, controls: Controls) -> bool:
-        canvas, before = Canvas.fit(Size(*part.shape[1::-1]), controls), self._part
+    def _goes_on(
+        self, part: Array, canvas: Canvas, motion: Array | str | None, controls: Controls
+    ) -> bool:
+        before = self._part
         if before is not None and before.shape[:2] == part.shape[:2]:
             if motion is None or self._difference(before, part) < _ALIKE:
                 return True

@@ -57,6 +57,9 @@ class ExactPixels(Pixels):
             weight *= inputs.confidence[..., None]
         return _fma(weight, inputs.history - fresh, fresh)
 
+    def enlarge_edit(self, edit: Array, small: Array, colour: Array, repeats: bool) -> Array:
+        return super().enlarge_edit(edit, small, colour.clip(0, 1), repeats)
+
     def apply_edit(
         self, frame: Array, inputs: FrameInputs, neural: Array, intensity: float
     ) -> Array:

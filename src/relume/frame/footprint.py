@@ -3,7 +3,6 @@
 from relume.engines import EXACT_PRECISIONS
 from relume.frame.canvas import Canvas
 from relume.frame.controls import Controls, weighs_bands
-from relume.frame.guides import rendered_part
 from relume.frame.memory import peak_bytes
 from relume.network.geometry import Size, field_size
 from relume.network.layout import Layout
@@ -21,7 +20,7 @@ def render_bytes(
     layout: Layout, frame: Size, controls: Controls, *, precision: str, history: bool = False
 ) -> int:
     """About the most that a native `Renderer` holds at once. See `peak_bytes`."""
-    canvas = Canvas.fit(Size(*rendered_part(frame, controls)[2:]), controls)
+    canvas = Canvas.fit(frame, controls, layout, precision)
     if precision in EXACT_PRECISIONS:
         total = _exact_bytes(layout, canvas.size, history)
     else:
@@ -31,5 +30,7 @@ def render_bytes(
         (controls.passes - 1) * (1 + 2 * history) + bool(controls.style) + (controls.passes > 1)
     )
     at_source = bands + 3 * (bands or not canvas.is_source)  # blur; colour, edit and result
+    if precision in EXACT_PRECISIONS and canvas.shrinks:
+        at_source += 3  # the guided filter's steps in NumPy
     pixels = on_canvas * canvas.size.area + at_source * canvas.source.area
     return total + _PICTURE * (pixels + frame.area * (canvas.source != frame))

@@ -1,8 +1,5 @@
 """How much memory rendering a frame takes."""
 
-from relume.engines.native.buffers import activation_bytes, level_pack
-from relume.engines.native.engine import instruction_set
-from relume.engines.native.packing import packed_bytes
 from relume.network.geometry import Size, field_size
 from relume.network.layout import HEAD_VALUES, Layout
 from relume.network.plan import make_plan
@@ -15,6 +12,11 @@ def peak_bytes(layout: Layout, size: Size, *, precision: str, history: bool = Fa
 
     The caller's frame, the model's own tensors and the interpreter are not counted.
     """
+    # Only now, as a GPU needs none of the compiled modules.
+    from relume.engines.native.buffers import activation_bytes, level_pack
+    from relume.engines.native.engine import instruction_set
+    from relume.engines.native.packing import packed_bytes
+
     plan, isa = make_plan(layout, field_size(layout, size)), instruction_set()
     weights = sum(packed_bytes(block, precision, isa.pack) for block in plan.blocks)
     pixels = 4 * HEAD_VALUES * plan.field.area + (_STILL + _HISTORY * history) * size.area

@@ -7,6 +7,7 @@ from relume.engines.base import FrameInputs
 from relume.engines.native import _kernels
 from relume.engines.native.engine import NativeEngine
 from relume.engines.native.recycling import Recycler
+from relume.frame.guided import FIT
 from relume.frame.reference import Pixels
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ class NativePixels(Pixels):
     def __init__(self, engine: NativeEngine) -> None:
         super().__init__(engine)
         self._colours, self._histories = Recycler(), Recycler()
-        self._neurals, self._results = Recycler(), Recycler()
+        self._neurals, self._edits, self._results = Recycler(), Recycler(), Recycler()
         self._estimator: Estimator | None = None
 
     def to_colour(self, frame: Array) -> Array:
@@ -54,6 +55,11 @@ class NativePixels(Pixels):
         past = inputs.history, inputs.confidence
         _kernels.blend_history(isa, pool, inputs.colour, head, *past, blend_scale, neural)
         return neural
+
+    def enlarge_edit(self, edit: Array, small: Array, colour: Array, repeats: bool) -> Array:
+        result = self._edits.empty(colour.shape)
+        _kernels.enlarge_edit(self.engine.pool, edit, small, colour, repeats, *FIT, result)
+        return result
 
     def apply_edit(
         self, frame: Array, inputs: FrameInputs, neural: Array, intensity: float

@@ -11,7 +11,7 @@ from typing import Any
 
 from relume.errors import RelumeError
 from relume.files import atomic_write, check_output
-from relume.frame.controls import SWITCHES, Controls
+from relume.frame.controls import SWITCHES, WORDS, Controls
 from relume.typed import nearest, read_text
 
 PRESETS = {
@@ -74,7 +74,7 @@ def from_toml(text: str) -> Controls:
             raise RelumeError(f"It sets {key} twice. Remove one of the lines.")
         if isinstance(value, bool) and key not in SWITCHES:
             raise RelumeError(f"{key} is not a switch. Give it a value in place of true or false.")
-        if isinstance(value, str) and key != "mask_blend":
+        if isinstance(value, str) and key not in WORDS:
             kind = "true or false" if key in SWITCHES else "it in figures"
             raise RelumeError(f"{key} is the text {value!r:.60}. Give {kind}, without quotes.")
         values[key] = value

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from relume.engines.base import Engine, FrameInputs
+from relume.frame import guided
 from relume.frame.checks import white_of
 from relume.frame.either import Picture, converted, copied, library, type_name
 from relume.frame.lanes import make_lanes
@@ -96,6 +97,12 @@ class Pixels:
         if inputs.confidence is not None:
             weight *= inputs.confidence[..., None]
         return fresh + weight * (inputs.history - fresh)
+
+    def enlarge_edit(
+        self, edit: Picture, small: Picture, colour: Picture, repeats: bool
+    ) -> Picture:
+        """The edit that was made on `small`, at the size of `colour` and along its edges."""
+        return guided.enlarged(edit, small, colour, repeats=repeats)
 
     def apply_edit(
         self, frame: Picture, inputs: FrameInputs, neural: Picture, intensity: float

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Literal, cast
 
 from relume.engines import EXACT_PRECISIONS, ModelSource, as_model, create_engine
 from relume.engines.base import Engine, FrameInputs
-from relume.engines.native.engine import NativeEngine
 from relume.errors import RelumeError
 from relume.frame import checks, exact
 from relume.frame.canvas import Canvas, filters_for
@@ -16,11 +15,9 @@ from relume.frame.grade import graded
 from relume.frame.guides import Guides, fitted_guides, rendered_part, size_of
 from relume.frame.history import Past
 from relume.frame.host import Host
-from relume.frame.native import NativePixels
 from relume.frame.reference import Pixels
 from relume.frame.steering import idle_controls, steer
 from relume.limits import SEEDS, check_seed
-from relume.network.geometry import Size
 
 if TYPE_CHECKING:
     from relume.engines.torch.device import Device
@@ -32,8 +29,10 @@ _log = logging.getLogger("relume")
 def _pixels_for(engine: Engine, *, checked: bool) -> Pixels:
     if engine.precision in EXACT_PRECISIONS:
         return exact.ExactPixels(engine)
-    if isinstance(engine, NativeEngine):
-        return NativePixels(engine)
+    if engine.backend == "native":
+        from relume.frame.native import NativePixels  # a GPU needs none of the compiled modules
+
+        return NativePixels(engine)  # type: ignore[arg-type]
     if engine.backend == "triton":
         from relume.frame.triton import TritonPixels, checked_pixels
 
@@ -50,8 +49,7 @@ def _home_of(engine: Engine) -> "Host | Device":
 def _edited(
     colour: Picture, edit: Picture, canvas: Canvas, controls: Controls, shares: Picture | None
 ) -> Picture:
-    """The frame's colour with the edit that was made on the canvas, which this uses up."""
-    edit = canvas.edit_at_source(edit)
+    """The frame's colour with an edit of its size, which this uses up."""
     if weighs_bands(controls):
         strengths = {"detail": controls.detail, "colour": controls.colour}
         edit = filters_for(edit).reweighted(edit, **strengths, repeats=canvas.repeats)
@@ -126,7 +124,7 @@ class Renderer:
             ui, backbuffer = None, None if controls.enabled else backbuffer
         home, size = self.home, size_of(frame := checks.checked_frame(frame))
         part = rendered_part(size, controls)
-        canvas = Canvas.fit(Size(*part[2:]), controls)
+        canvas = Canvas.fit(size, controls, self.engine.layout, self.engine.precision)
         subject = f"a {size} frame with {self.model_name}"
         try:
             with home.working(subject):
@@ -231,12 +229,22 @@ class Renderer:
             under, inputs = base if direct else picture, replace(inputs, mask=on_canvas)
             picture = pixels.apply_edit(under, inputs, neural, controls.intensity)
         if not direct:
-            colour = colour if base is scene else pixels.to_colour(base)
             if not lines_up:
-                picture = _edited(colour, picture - passes[0].colour, canvas, controls, shares)
+                edit = self._edit_at_source(picture, passes[0].colour, colour, canvas, controls)
+                colour = colour if base is scene else pixels.to_colour(base)
+                picture = _edited(colour, edit, canvas, controls, shares)
             picture = pixels.apply_edit(base, FrameInputs(colour), picture, 1.0)
         self._past = next_past
         return picture
+
+    def _edit_at_source(
+        self, after: Picture, before: Picture, colour: Picture, canvas: Canvas, controls: Controls
+    ) -> Picture:
+        """Only the edit is resampled, so the frame keeps all its own detail."""
+        edit = canvas.fold(after - before)
+        if canvas.shrinks and controls.edit_filter == "guided":
+            return self._pixels.enlarge_edit(edit, canvas.unpad(before), colour, canvas.repeats)
+        return canvas.edit_at_source(edit)
 
     def _prepare(
         self, colour: Picture, canvas: Canvas, controls: Controls, guides: Guides

@@ -10,10 +10,12 @@ from triton import cdiv
 from relume.engines.base import FrameInputs
 from relume.engines.triton import check
 from relume.engines.triton.engine import TritonEngine
+from relume.engines.triton.kernels import guided
 from relume.engines.triton.kernels import pixels as kernels
 from relume.engines.triton.launch import Launch
 from relume.errors import first_line
 from relume.frame.checks import white_of
+from relume.frame.guided import FIT
 from relume.frame.guides import size_of
 from relume.frame.lanes import make_lanes
 from relume.frame.tensors import TensorPixels
@@ -24,6 +26,7 @@ _TILES = {"RUN": 512, "num_warps": 4}
 
 
 def _fill(out: Tensor, kernel: Any, *arguments: object, **constants: int) -> Tensor:
+    """Run the kernel for each of the values of `out`."""
     Launch(kernel, lambda t: (cdiv(out.numel(), t["RUN"]),), arguments, constants).run(_TILES)
     return out
 
@@ -61,6 +64,13 @@ class TritonPixels(TensorPixels):
         numbers = *inputs.size, head.shape[1], float(blend_scale)
         return _fill(neural, kernels.blend_history, *pictures, neural, *numbers)
 
+    def enlarge_edit(self, edit: Tensor, small: Tensor, colour: Tensor, repeats: bool) -> Tensor:
+        linears, result = edit.new_empty((*edit.shape, 4)), torch.empty_like(colour)
+        size, small_size = size_of(colour), size_of(small)
+        _fill(edit, guided.fit_edit, edit, small, linears, *small_size, *FIT, REPEATS=repeats)
+        arguments = linears, colour, result, *size, *small_size
+        return _fill(result, guided.evaluate_edit, *arguments, REPEATS=repeats)
+
     def apply_edit(
         self, frame: Tensor, inputs: FrameInputs, neural: Tensor, intensity: float
     ) -> Tensor:
@@ -95,6 +105,8 @@ def check_pixels(fast: TritonPixels) -> None:
         compare("to_colour", frame)
         compare("reproject", random(3), random(2) * 8 - 4)
         compare("apply_edit", frame, inputs, random(3), 0.8)
+        edit, small = (random(3)[:5, :9].contiguous() for _ in range(2))
+        compare("enlarge_edit", edit - small, small, random(3), False)
         compare("blend_history", inputs, head, 0.75)
     engine.notes.write(subject, "passed")
 

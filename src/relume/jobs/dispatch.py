@@ -1,5 +1,6 @@
 """From an input to the job of its kind: a picture, a video, a folder or a sequence."""
 
+import contextlib
 import os
 import time
 from dataclasses import dataclass, replace
@@ -8,11 +9,13 @@ from pathlib import Path
 from relume.engines import ModelSource, as_model
 from relume.errors import RelumeError
 from relume.files import check_outputs
+from relume.frame.controls import Scale
 from relume.jobs.batch import check_failures, render_alone, render_batch
 from relume.jobs.folder import plan_folder
 from relume.jobs.names import Name, path_of
 from relume.jobs.plan import Plan, Task
-from relume.jobs.segments.store import Store, folder_for
+from relume.jobs.segments import identity
+from relume.jobs.segments.store import HEADER, Store, folder_for
 from relume.jobs.settings import Settings
 from relume.jobs.setup import How, Progress, Setup
 from relume.jobs.video_options import VideoOptions
@@ -32,6 +35,7 @@ class Result:
     backend: str
     device: str
     precision: str
+    scale: Scale | None  # None where nothing is rendered
     frames: int
     seconds: float
 
@@ -71,6 +75,14 @@ def _plan(
     return plan
 
 
+def _continued(settings: Settings, store: Store) -> Settings:
+    with contextlib.suppress(OSError):  # which is reported when the folder is locked
+        if header := store.read(HEADER):
+            controls = identity.continued(settings.controls, header["identity"])
+            return replace(settings, controls=controls)
+    return settings
+
+
 def run_job(
     input: Name,
     output: Name | None,
@@ -108,6 +120,9 @@ def run_job(
     else:
         guides = [path for path in settings.sources.values() if isinstance(path, Path)]
         check_outputs([target], [source, *guides, *model_files], overwrite=may_exist)
+    if resume and in_segments:
+        settings = _continued(plan.settings if plan else settings, store)
+        plan = plan and replace(plan, settings=settings)
     setup = Setup(
         model=as_model(model) if settings.renders else None,
         upscaler=as_upscaler(upscaler) if settings.upscaling else None,
@@ -132,4 +147,5 @@ def run_job(
 
         written, ran = render_video(source, target, store, settings, video, how)
     seconds = time.perf_counter() - started
-    return Result(output=target, **vars(ran), frames=written.frames, seconds=seconds)
+    scale = settings.controls.scale if settings.renders else None
+    return Result(output=target, **vars(ran), scale=scale, frames=written.frames, seconds=seconds)

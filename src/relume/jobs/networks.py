@@ -55,7 +55,7 @@ class Networks:
 
     def cut_finders(self, controls: Controls) -> "Networks":
         """They keep the same `frames_since_reset`, and run no network."""
-        renderer = self.renderer and cast(Renderer, CutFinder())
+        renderer = self.renderer and cast(Renderer, CutFinder(self.renderer.engine))
         if not self.upscaler or (renderer and controls.enabled):
             return Networks(renderer, None)
         from relume.upscaler import cuts

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from relume.engines.base import Engine
 from relume.errors import RelumeError
+from relume.frame.canvas import scale_for
 from relume.frame.controls import Controls
 from relume.frame.footprint import render_bytes
 from relume.network.geometry import Size
@@ -81,7 +82,9 @@ class Room:
         cure = "Even a low --scale would need more. Close other programs, or cut it into parts."
         if self._upscaler:
             cure = "Lower the factor, close other programs, or cut it into parts."
-        for scale in (scale for scale in _SCALES if scale < controls.scale):
+        engine = self._engine
+        asked = scale_for(size, controls, engine.layout, engine.precision) if engine else 0
+        for scale in (scale for scale in _SCALES if scale < asked):
             less = around + self._rendering(size, replace(controls, scale=scale), history)
             if less <= self._free:
                 cure = f"Pass --scale {scale}, which needs {less / 1e9:.1f} GB and keeps the size."

@@ -16,6 +16,7 @@ from starlette.routing import Route
 
 from relume.errors import RelumeError
 from relume.frame import presets
+from relume.frame.canvas import MOST_LINES
 from relume.frame.controls import RANGES, WHOLE_RANGES
 from relume.studio.bodies import MEGABYTE, Body, chunks
 from relume.studio.exports import Exports
@@ -94,6 +95,7 @@ class Api:
                 "models": list(models.items()),
                 "presets": {name: vars(controls) for name, controls in presets.PRESETS.items()},
                 "ranges": RANGES | WHOLE_RANGES,
+                "mostLines": MOST_LINES,
                 "uploadMegabytes": self._upload_megabytes,
                 "items": [_describe(item) for item in list(self._library.items.values())],
             }

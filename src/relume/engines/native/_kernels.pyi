@@ -153,6 +153,17 @@ def apply_edit(
     intensity: float,
     result: Array,
 ) -> None: ...
+def enlarge_edit(
+    pool: Pool,
+    edit: Array,
+    small: Array,
+    colour: Array,
+    repeats: bool,
+    epsilon: float,
+    shade_floor: float,
+    glow_floor: float,
+    result: Array,
+) -> None: ...
 def mismatch(
     isa: InstructionSet, pool: Pool, previous: Array, current: Array, motion: Array, result: Array
 ) -> None: ...

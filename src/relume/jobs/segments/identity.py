@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from relume.jobs.settings import Upscaling
 from relume.jobs.setup import Setup
 
 _SAMPLES, _SAMPLE_BYTES = 16, 1 << 16
+# What a stored identity means by leaving a control out. It must not follow later defaults.
+_UNSTATED = Controls(scale=1, edit_filter="bilinear")
 
 
 def digest(parts: Iterable[object]) -> str:
@@ -59,7 +61,8 @@ def stamp(job: Job, more: str) -> str:
 
 def of(job: Job, setup: Setup, own: dict[str, object]) -> dict[str, Any]:
     """By the names that a user knows. It holds no paths, so a job may be moved."""
-    settings, model, usual = job.settings, setup.model, vars(Controls())
+    settings, model = job.settings, setup.model
+    usual = vars(_UNSTATED if model else Controls())
     guides = {
         name: _content(source) if isinstance(source, Path) else "numbered"
         for name, source in settings.sources.items()
@@ -88,9 +91,19 @@ def of(job: Job, setup: Setup, own: dict[str, object]) -> dict[str, Any]:
     return json.loads(json.dumps(known | guides | own, default=str))
 
 
+def continued(controls: Controls, stored: dict[str, Any]) -> Controls:
+    """A job from before the guided filter and the automatic scale is finished without them."""
+    if "edit_filter" in stored or not stored["model"]:
+        return controls
+    if "scale" not in stored and controls.scale == "auto":
+        controls = replace(controls, scale=_UNSTATED.scale)
+    return replace(controls, edit_filter=_UNSTATED.edit_filter)
+
+
 def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     def describe(name: str) -> str:
-        values = ["the default" if (v := each.get(name)) is None else v for each in (before, now)]
+        unstated = getattr(_UNSTATED, name) if name in ("scale", "edit_filter") else "the default"
+        values = [unstated if (v := each.get(name)) is None else v for each in (before, now)]
         is_digest = any(isinstance(value, str) and len(value) == 32 for value in values)
         return f"the {name}" if is_digest else "{} (from {} to {})".format(name, *values)
 

@@ -8,7 +8,6 @@ from relume.engines.base import Engine
 from relume.engines.native.engine import NativeEngine
 from relume.frame.canvas import Canvas
 from relume.frame.controls import Controls
-from relume.frame.guides import rendered_part
 from relume.network.geometry import Size, field_size
 from relume.network.plan import make_plan
 from relume.upscaler.upscaler import Upscaler
@@ -30,7 +29,7 @@ def _rate(engine: Engine) -> float:
 
 
 def _rendering(engine: Engine, frame: Size, controls: Controls) -> float:
-    canvas = Canvas.fit(Size(*rendered_part(frame, controls)[2:]), controls)
+    canvas = Canvas.fit(frame, controls, engine.layout, engine.precision)
     work = make_plan(engine.layout, field_size(engine.layout, canvas.size)).macs() * controls.passes
     return work / _rate(engine) + frame.area * _PIXEL / min(engine.threads, _PIXEL_THREADS)
 

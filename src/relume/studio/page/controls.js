@@ -16,9 +16,10 @@ export const CONTROLS = {
   auto_mask: { in: "network", widget: tick, trained: true, label: "Auto mask", help: "The network finds the characters" },
   style: { in: "network", widget: segments, words: ["Standard", "Natural", "Cinematic"], help: "The last two add a colour grade" },
   mask_blend: { in: "more", widget: menu, trained: "auto_mask", label: "Mask blend", words: ["replace", "mean", "min", "max"], help: "How a painted mask meets the automatic one" },
-  scale: { in: "more", widget: slider, step: 0.05, settles: true, help: "The size at which the network works. Lower is faster" },
+  scale: { in: "more", widget: slider, step: 0.05, settles: true, help: "The size at which the network works. Lower is faster. Auto works at 1080 lines on a picture of over 1200" },
   passes: { in: "more", widget: slider, step: 1, settles: true, help: "Run again on the result" },
   working_size: { in: "more", widget: whole, label: "Working size", help: "The longer side at which the network works, in pixels" },
+  edit_filter: { in: "more", widget: menu, label: "Edit filter", words: ["guided", "bilinear"], help: "How a smaller edit is enlarged. Guided follows the picture's edges" },
   seed: { in: "more", widget: whole, help: "Seeds the network's noise" },
   wrap: { in: "more", widget: tick, label: "Tiles", help: "The picture is a repeating texture, whose edges must still join" },
 };
@@ -41,10 +42,10 @@ function numberBox(name, step, properties) {
 function slider(name, { step = 0.01, label, settles, most }) {
   const [min, max] = state.studio.ranges[name];
   const range = element("input", { type: "range", id: name, min, max: most ?? max, step });
-  const box = numberBox(name, step, { ariaLabel: `${label} as a number` });
+  const box = numberBox(name, step, { ariaLabel: `${label} as a number`, placeholder: usual(name) === "auto" ? "Auto" : "" });
   const showValue = (value) => {
-    setRange(range, value);
-    box.value = step === 1 ? value : value.toFixed(2);
+    setRange(range, value === "auto" ? 1 : value);
+    box.value = value === "auto" ? "" : value.toFixed(step === 1 ? 0 : 2);
   };
   // One that can make a pass far longer is not tried at each value on the way.
   range.oninput = () => showValue(range.valueAsNumber);

@@ -11,9 +11,10 @@ const PAUSE_MILLISECONDS = 90; // a slider that is still moving asks for nothing
  * It can only approximate intensity with several passes, or where clipping comes before a blur
  * or a resize, so then the true edit is fetched to replace its guess.
  */
-function networkControls(controls) {
+function networkControls(controls, { width = 0, height = 0 } = {}) {
   const { intensity, detail, colour, passes, scale, working_size, wrap } = controls;
-  const filtered = detail !== colour || scale !== 1 || working_size !== null || wrap;
+  const scaled = scale === "auto" ? Math.min(width, height) > state.studio.mostLines : scale !== 1;
+  const filtered = detail !== colour || scaled || working_size !== null || wrap;
   const needsPass = intensity > 0 && (passes > 1 || (intensity > 1 && filtered));
   return { ...controls, intensity: needsPass ? intensity : 1, detail: 1, colour: 1 };
 }
@@ -63,7 +64,7 @@ function fail(error) {
 const place = () => ({ id: state.selected, frame: currentFrame() });
 
 function refresh() {
-  const controls = networkControls(state.controls);
+  const controls = networkControls(state.controls, current());
   const next = () => fetchFrame(place());
   // Within one video, the frame on its way is awaited, so that scrubbing shows pictures as it goes.
   frameArrives = shown?.id === state.selected ? frameArrives.then(next, next) : next();

@@ -8,7 +8,7 @@ import triton.language as tl
 
 
 @triton.jit
-def _values(count, CHANNELS: tl.constexpr, RUN: tl.constexpr):
+def run_of_values(count, CHANNELS: tl.constexpr, RUN: tl.constexpr):
     """This program's values, the pixel and channel of each, and which of them exist."""
     first = tl.program_id(0).to(tl.int64) * RUN
     rest = (first % CHANNELS).to(tl.int32) + tl.arange(0, RUN)
@@ -18,7 +18,7 @@ def _values(count, CHANNELS: tl.constexpr, RUN: tl.constexpr):
 
 @triton.jit(do_not_specialize=["count"])
 def to_colour(frame, colour, count, CHANNELS: tl.constexpr, WHITE: tl.constexpr, RUN: tl.constexpr):
-    at, pixel, channel, inside = _values(count, 3, RUN)
+    at, pixel, channel, inside = run_of_values(count, 3, RUN)
     value = tl.load(frame + pixel * CHANNELS + channel, inside, 0).to(tl.float32)
     value = tl.div_rn(value, tl.full((RUN,), WHITE, tl.float32))
     tl.store(colour + at, tl.where(value > 0.0, tl.minimum(value, 1.0), 0.0), inside)  # NaN is 0
@@ -39,7 +39,7 @@ def _catmull_rom(position, step):
 @triton.jit(do_not_specialize=["width", "height"])
 def reproject(history, motion, out, width, height, RUN: tl.constexpr):
     """The five bilinear taps are the 4x4 texels of a Catmull-Rom filter without the corners."""
-    at, pixel, channel, inside = _values(width * height, 3, RUN)
+    at, pixel, channel, inside = run_of_values(width * height, 3, RUN)
     number = pixel.to(tl.int32)
     x, across = _catmull_rom(number % width, tl.load(motion + pixel * 2, inside, 0.0))
     y, down = _catmull_rom(number // width, tl.load(motion + pixel * 2 + 1, inside, 0.0))
@@ -60,7 +60,7 @@ def blend_history(
     RUN: tl.constexpr,
 ):  # fmt: skip
     """`history` and `confidence` may be None, and `neural` may be `history`."""
-    at, pixel, channel, inside = _values(width * height, 3, RUN)
+    at, pixel, channel, inside = run_of_values(width * height, 3, RUN)
     values = head + (pixel + pixel.to(tl.int32) // width * (field_width - width)) * 4
     residual = tl.load(values + channel, inside, 0.0).to(tl.float32)
     picture = tl.clamp(tl.load(colour + at, inside, 0.0) + residual * 0.25, 0.0, 1.0)
@@ -79,7 +79,7 @@ def apply_edit(
     CHANNELS: tl.constexpr, WHITE: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
     """`mask` may be None."""
-    at, pixel, channel, inside = _values(count, CHANNELS, RUN)
+    at, pixel, channel, inside = run_of_values(count, CHANNELS, RUN)
     is_colour = inside & (channel < 3)
     before = tl.load(colour + pixel * 3 + channel, is_colour, 0.0)
     edit = (tl.load(neural + pixel * 3 + channel, is_colour, 0.0) - before) * intensity
