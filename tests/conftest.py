@@ -24,6 +24,13 @@ def no_gpu():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RELUME_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(params=INSTRUCTION_SETS)
 def isa(request, monkeypatch):
     monkeypatch.setenv("RELUME_ISA", request.param)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import cv2
 import numpy as np
 import pytest
-from furniture import write_library
+from furniture import VARIETY, small_library, small_options, write_library
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import FIXTURES, relume_command, scenery
@@ -16,7 +16,8 @@ from support import FIXTURES, relume_command, scenery
 from relume import RelumeError
 from relume.training.evaluation.measures import psnr
 from relume.training.pairs import HELD_OUT, TRAIN
-from relume.training.scenes import furniture
+from relume.training.scenes.pack import Sources
+from relume.training.scenes.scene import Scene
 from relume.training.upscaling.clips import GAME, STILL, VIDEO, ClipSet, floats
 from relume.training.upscaling.scenes import finished
 from relume.training.upscaling.scenes.film import Seen, Shot, centres, film, jitters, with_trails
@@ -37,7 +38,7 @@ def assets(tmp_path_factory):
 @pytest.fixture(scope="module")
 def clips(tmp_path_factory, assets):
     folder = tmp_path_factory.mktemp("clips")
-    sources = ["--assets", assets, "--photos", assets]
+    sources = small_options(assets)
     small = ["--scenes", 2, "--views", 1, "--size", 32, "--threads", 1]
     run = relume_command("pairs", "--kind", "upscaler", "-o", folder, *sources, *small)
     assert run.returncode == 0, run.stderr
@@ -45,16 +46,20 @@ def clips(tmp_path_factory, assets):
 
 
 @pytest.fixture(scope="module")
-def stage(assets):
-    return Stage(np.random.default_rng(1), furniture.catalogue(assets))
+def stage(tmp_path_factory):
+    library = small_library(tmp_path_factory.mktemp("stage"))
+    return Stage(library, np.random.default_rng(1), held_out=False)
 
 
 def again(folder, assets, **changes):
     def here(function, count, _):
         return contextlib.nullcontext(map(function, range(count)))
 
-    options = {"scenes": 2, "views": 1, "size": 32, "seed": 0} | changes
-    generate(folder, assets=assets, photos=assets, spread=here, progress=lambda *_: None, **options)
+    options = {"scenes": 2, "views": 1, "size": 32, "seed": 0, "variety": VARIETY} | changes
+    sources = Sources(assets, assets / "absent.wad", assets)
+    generate(
+        folder, sources=sources, photos=assets, spread=here, progress=lambda *_: None, **options
+    )
 
 
 def read(picture, points):
@@ -86,7 +91,7 @@ def test_jitter_and_motion_line_a_scenes_frames_up(stage, factor, props, hdr):
 def test_props_move_on_their_own_and_in_front_of_a_still_scene(stage):
     rng, shot = np.random.default_rng(0), Shot(40, 2, 4)
     take, points = stage.take(rng, shot, moving=False, props=3), centres(80)
-    seen, bare = take.seen(2, points, 1), replace(take, flights={}).seen(2, points, 1)
+    seen, bare = take.seen(2, points, 1), replace(take, flights=[]).seen(2, points, 1)
     assert 0.02 < seen.moving.mean() < 0.9
     assert (seen.depth < bare.depth)[seen.moving].all()
     assert np.abs(seen.earlier[0] - points)[~seen.moving].max() < 0.01
@@ -157,19 +162,25 @@ def test_a_set_has_every_kind_and_credits_its_sources(clips):
 
 
 def test_a_set_resumes_with_the_same_clips_and_never_mixes(tmp_path, clips, assets, monkeypatch):
-    used, load = [], furniture.load
-    monkeypatch.setattr(furniture, "load", lambda item: used.append(item) or load(item))
+    used, mesh = set(), Scene.mesh
+
+    def watched(scene, name):
+        used.add(scene.pools is scene.library.held_out)
+        return mesh(scene, name)
+
+    monkeypatch.setattr(Scene, "mesh", watched)
     copy = ClipSet.open(shutil.copytree(clips.folder, tmp_path / "copy"))
     copy.path(TRAIN, "00001-00-video").unlink()
     kept = copy.path(HELD_OUT, "00000-00-game").stat().st_ino
     again(copy.folder, assets)
     assert copy.path(HELD_OUT, "00000-00-game").stat().st_ino == kept
-    assert {item.held_out for item in used} == {False}
+    assert used == {False}
     for name in clips.names(TRAIN):
         assert copy.path(TRAIN, name).read_bytes() == clips.path(TRAIN, name).read_bytes(), name
     for folder, changes, cause in (
         (copy.folder, {"seed": 1}, "other settings"),
         (shutil.copytree(FIXTURES / "pairs-v2", tmp_path / "pairs"), {}, "holds pairs"),
+        (shutil.copytree(FIXTURES / "clips-v1", tmp_path / "released"), {}, "another kind"),
         (tmp_path / "new", {"size": 36}, "multiple of 8"),
     ):
         with pytest.raises(RelumeError, match=cause):

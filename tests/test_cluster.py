@@ -11,7 +11,7 @@ import psutil
 import pytest
 import ray
 from clips import LOSSLESS, packets_of, pictures_of, times_of, write_clip
-from furniture import write_library
+from furniture import small_options, write_library
 from local_cluster import TOO_SLOW, TRIES, kill_a_node, two_nodes
 from long_jobs import contents, interrupted, render, shots, write_input
 from support import relume_command
@@ -83,7 +83,7 @@ def test_a_node_that_is_killed_midway_leaves_no_trace(tmp_path, cluster, caplog)
 
 def test_pairs_spread_too(tmp_path, cluster):
     assets = write_library(tmp_path)
-    small = ["--size", 32, "--views", 1, "--scenes", 2, "--assets", assets, "--photos", assets]
+    small = ["--size", 32, "--views", 1, "--scenes", 2, *small_options(assets)]
     run = relume_command("pairs", "-o", tmp_path / "set", *small, "--cluster", cluster.address)
     assert run.returncode == 0, run.stderr
     assert {"held-out/target/00000-00.png", "train/target/00001-00.png"} <= {

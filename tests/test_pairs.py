@@ -5,7 +5,7 @@ import shutil
 import cv2
 import numpy as np
 import pytest
-from furniture import write_library
+from furniture import small_options, write_library
 from PIL import Image
 from support import FIXTURES, relume_command, scenery
 from training_support import TINY, own_pairs, train, write_pictures
@@ -15,15 +15,15 @@ from relume.training.augment import Framing
 from relume.training.dataset import Dataset, read_pair
 from relume.training.evaluation import measures
 from relume.training.evaluation.scores import Evaluation
+from relume.training.generate import choose_device
 from relume.training.pairs import HELD_OUT, TRAIN, PairSet, read_picture
 
 pytestmark = pytest.mark.xdist_group("pairs")
 
 
 def make_pairs(folder, assets, *extra):
-    sources = ["--assets", assets, "--photos", assets]
     small = ["--size", 64, "--views", 3, "--threads", 1]
-    return relume_command("pairs", "-o", folder, *sources, *small, *extra)
+    return relume_command("pairs", "-o", folder, *small_options(assets), *small, *extra)
 
 
 @pytest.fixture(scope="module")
@@ -36,13 +36,14 @@ def pairs(tmp_path_factory, assets):
     folder = tmp_path_factory.mktemp("pairs")
     run = make_pairs(folder, assets, "--scenes", 6)
     assert run.returncode == 0, run.stderr
-    assert "lomiri-wallpapers" in run.stderr
+    for package in ("lomiri-wallpapers", "freedoom", "fonts-dejavu-core"):
+        assert run.stderr.count(f"Debian's {package}") == 1
     return PairSet.open(folder)
 
 
 def test_pairs_differ_visibly_and_credit_their_sources(pairs):
-    rendered = [read_pair(pairs, TRAIN, name) for name in pairs.names(TRAIN, "albedo")]
-    assert (len(rendered), len(pairs.names(TRAIN)), len(pairs.names(HELD_OUT))) == (15, 20, 3)
+    rendered = [read_pair(pairs, TRAIN, name) for name in pairs.names(TRAIN, "normal")]
+    assert (len(rendered), len(pairs.names(TRAIN)), len(pairs.names(HELD_OUT))) == (15, 15, 3)
     bare = [pair for pair in rendered if "hud" not in pair]  # a HUD may hide all of so small a view
     assert 18 < np.mean([measures.psnr(p["input"] / 255, p["target"] / 255) for p in bare]) < 34
     assert {source["licence"] for source in pairs.sources} == {"CC0-1.0", "public domain"}
@@ -62,13 +63,13 @@ def test_motion_leads_to_the_previous_frame_however_it_is_framed(pairs, flip):
     framing, errors = Framing((slice(0, 64), slice(0, 64)), flip, 96), []
     for scene in ("00001", "00003", "00005"):
         before, now = (
-            framing.apply(read_pair(pairs, TRAIN, f"{scene}-0{n}", ("input", "albedo", "motion")))
+            framing.apply(read_pair(pairs, TRAIN, f"{scene}-0{n}", ("input", "normal", "motion")))
             for n in (1, 2)
         )
         grid = np.dstack(np.indices((96, 96))[::-1]).astype(np.float32)
         maps = (grid + share * now["motion"] for share in (1, 0, -1))
-        warped = (cv2.remap(before["albedo"], m, None, cv2.INTER_LINEAR) for m in maps)
-        errors.append([abs(picture - now["albedo"])[8:-8, 8:-8].mean() for picture in warped])
+        warped = (cv2.remap(before["normal"], m, None, cv2.INTER_LINEAR) for m in maps)
+        errors.append([abs(picture - now["normal"])[8:-8, 8:-8].mean() for picture in warped])
     true, none, reversed_ = np.sum(errors, 0)
     assert true < none < reversed_
 
@@ -82,11 +83,28 @@ def test_pairs_resume_with_the_same_pictures_and_never_mix(tmp_path, pairs, asse
     assert (run.returncode, "other settings" in run.stderr) == (2, True)
 
 
+def test_a_released_set_is_not_added_to(tmp_path, assets):
+    stored = shutil.copytree(FIXTURES / "pairs-v2", tmp_path / "stored")
+    run = make_pairs(stored, assets)
+    assert (run.returncode, "another kind" in run.stderr) == (2, True)
+    assert {path.name for path in stored.iterdir()} == {"pairs.json", TRAIN, HELD_OUT}
+
+
+def test_a_gpu_that_cannot_be_used_is_explained(monkeypatch, caplog):
+    assert choose_device("auto", 5) == choose_device("cpu", 5) == ("cpu", 5)
+    assert not caplog.text
+    with pytest.raises(RelumeError, match="cuda"):
+        choose_device("cuda", 5)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    assert choose_device("auto", 5) == ("cpu", 5)
+    assert "not on the GPU" in caplog.text
+
+
 def test_traced_adds_a_layer_and_changes_no_other(tmp_path, pairs, assets):
     run = make_pairs(tmp_path, assets, "--scenes", 4, "--traced")
     assert run.returncode == 0, run.stderr
     made, lights, covered = PairSet.open(tmp_path), [], 0
-    assert made.names(TRAIN, "traced") == made.names(TRAIN, "albedo")
+    assert made.names(TRAIN, "traced") == made.names(TRAIN)
     assert made.names(HELD_OUT, "traced") == pairs.names(HELD_OUT, "traced")
     for split in (TRAIN, HELD_OUT):
         for name in made.names(split, "traced"):

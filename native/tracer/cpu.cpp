@@ -22,7 +22,7 @@ EXPORT void relume_render(const World* world, const Camera* camera, const Look* 
     each_pixel(frame, [&](int x, int y) { denoise(frame, step, x, y); });
     std::swap(frame.light, frame.spare_light);
   }
-  each_pixel(frame, [&](int x, int y) { compose(*world, *camera, *look, frame, x, y); });
+  each_pixel(frame, [&](int x, int y) { resolve(*world, *camera, *look, frame, x, y); });
 }
 
 // What the camera sees at each point of its picture.

@@ -25,9 +25,9 @@ __global__ void denoise_kernel(const __grid_constant__ Frame frame, int step) {
 }
 
 __global__ void __launch_bounds__(kThreads, 5)
-    compose_kernel(const __grid_constant__ World world, const __grid_constant__ Camera camera,
+    resolve_kernel(const __grid_constant__ World world, const __grid_constant__ Camera camera,
                    const __grid_constant__ Look look, const __grid_constant__ Frame frame) {
-  this_pixel(frame, [&](int x, int y) { compose(world, camera, look, frame, x, y); });
+  this_pixel(frame, [&](int x, int y) { resolve(world, camera, look, frame, x, y); });
 }
 
 static const char* describe(cudaError_t status) {
@@ -53,7 +53,7 @@ EXPORT const char* relume_render(const World* world, const Camera* camera, const
     denoise_kernel<<<grid, tile, 0, stream>>>(frame, step);
     std::swap(frame.light, frame.spare_light);
   }
-  compose_kernel<<<grid, tile, 0, stream>>>(*world, *camera, *look, frame);
+  resolve_kernel<<<grid, tile, 0, stream>>>(*world, *camera, *look, frame);
   return describe(cudaGetLastError());
 }
 

@@ -146,17 +146,17 @@ INLINE void denoise(const Frame& frame, int step, int x, int y) {
 // The point under traced light, with deeper bump, reflections and stronger highlights.
 INLINE Vec3 rich_shading(const Look& look, const Point& point, const TracedLight& traced) {
   const Surface& surface = point.surface;
-  const Vec3 normal = shading_normal(look, surface, .6f + .8f * look.bump);
+  const Vec3 normal = shading_normal(look, surface, .25f + look.bump);
   const float occlusion = powf(traced.openness, 2.6f + .5f * look.baked_occlusion);
   const float sun = 1.33f * sqrtf(occlusion) * lerp(.25f, 1.f, traced.contact);
   const float fill = 1.36f * occlusion * lerp(.55f, 1.f, traced.contact);
   const Vec3 light =
       sun_light(look, point, normal) * sun + fill_light(look, surface.position, normal) * fill;
-  const float relief = expf(clamp(1.5f * surface.cavity, -1, .2f)) * (1 + .3f * normal.y);
+  const float relief = expf(clamp(.6f * surface.cavity, -.4f, .1f)) * (1 + .3f * normal.y);
   const Vec3 diffuse = surface.albedo * (light * relief + traced.bounce) * point.patches;
 
   const float grazing = square(square(1 - saturate(-dot(normal, point.view))));
-  const float fresnel = surface.gloss > kMirrorGloss ? surface.gloss * (.035f + .5f * grazing) : 0;
+  const float fresnel = surface.gloss > kMirrorGloss ? surface.gloss * (.015f + .4f * grazing) : 0;
   const float shine = (.15f + 1.6f * look.specular) * highlight(look, surface, normal, point.view);
   const Vec3 colour = lerp(diffuse, traced.reflection * sqrtf(traced.openness), fresnel) +
                       surface.emission + look.sun_colour * (shine * point.sun);
@@ -164,7 +164,7 @@ INLINE Vec3 rich_shading(const Look& look, const Point& point, const TracedLight
 }
 
 // Shades the pixel's samples, and writes their means.
-INLINE void compose(const World& world, const Camera& camera, const Look& look, const Frame& frame,
+INLINE void resolve(const World& world, const Camera& camera, const Look& look, const Frame& frame,
                     int x, int y) {
   const size_t area = size_t(frame.width) * frame.height, pixel = size_t(y) * frame.width + x;
   TracedLight traced = frame.light[pixel];

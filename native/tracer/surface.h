@@ -13,7 +13,7 @@ INLINE Texel blend(Texel a, Texel b, float t) {
 
 OUTLINED Texel bilinear(const World& world, int texture, int level, Vec2 uv) {
   const Vec2 at = uv * float(kTextureSide >> level) - Vec2{.5f, .5f};
-  const int x = int(floorf(at.x)), y = int(floorf(at.y));
+  const int x = floor_to_int(at.x), y = floor_to_int(at.y);
   const auto row = [&](int v) {
     return blend(texel(world, texture, level, x, v), texel(world, texture, level, x + 1, v),
                  at.x - float(x));

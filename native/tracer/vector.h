@@ -33,6 +33,7 @@ INLINE float max(float a, float b) { return a < b ? b : a; }
 INLINE float clamp(float x, float low, float high) { return min(max(low, x), high); }  // NaN: low
 INLINE float saturate(float x) { return clamp(x, 0, 1); }
 INLINE float square(float x) { return x * x; }
+INLINE int floor_to_int(float x) { return int(x) - (x < float(int(x))); }  // SSE2 has no floor
 
 struct Vec2 {
   float x, y;

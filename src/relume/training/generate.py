@@ -1,77 +1,119 @@
 """Filling a pair set with rendered scenes: seeded, resumable, one process per core."""
 
-import contextlib
 import functools
-import multiprocessing
+import logging
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
-import cv2
 import numpy as np
-import threadpoolctl
+import torch
+from numpy.random import Generator
 
+from relume.arrays import Array
+from relume.engines.torch.device import check_device, using_threads
 from relume.errors import RelumeError
 from relume.training import photographs
-from relume.training.memory import keep_freed_memory
-from relume.training.pairs import HELD_OUT, TRAIN, PairSet, read_picture
-from relume.training.scenes import furniture
-from relume.training.scenes.views import Layers, Studio
-
-Spread = Callable[
-    [Callable[[int], None], int, list[Path]], contextlib.AbstractContextManager[Iterator[None]]
-]
-"""Calls a function, which reads those files, with each number under a count."""
+from relume.training.pairs import HELD_OUT, TRAIN, PairSet
+from relume.training.scenes import reference
+from relume.training.scenes.library import LOOK
+from relume.training.scenes.pack import Pack, Sources, cached_pack
+from relume.training.scenes.post import PostProcess, levels
+from relume.training.scenes.tracer import Tracer, as_image, as_tensor, load_cuda, whole_frame
+from relume.training.scenes.views import Shoot, camera_move, compose, motion
+from relume.training.workers import Assets, Spread, one_thread, open_library, share_assets
 
 _HOLD_OUT_EVERY = 20
 _WIDE_EVERY = 60
 _CLIP = 3  # frames
-_LOOK = 2  # raise it with any change that alters the pictures, so that sets never mix
+_PATHS, _ROUGH_PATHS = 8, 4  # a pixel. Training averages the noise away
+_GPU_BYTES = 3 << 30  # for each process: the library, a context and a view's buffers
+_MOST_ON_GPU = 8  # processes
 
 
-def _views(studio: Studio, side: int, count: int, scene: int) -> Iterator[Layers]:
-    """Stills, of which every second held-out one is path-traced too. Odd scenes end in a clip."""
-    clip = _CLIP if count >= _CLIP and scene % 2 else 0
-    for view in range(count - clip):
-        yield from studio.clip(side, 1, traced=scene % _HOLD_OUT_EVERY == 0 and view % 2 == 0)
-    yield from studio.clip(side, clip)
+def choose_device(device: str, threads: int) -> tuple[str, int]:
+    """Where to trace, and how many processes can do so at once."""
+    log = logging.getLogger("relume")
+    if device == "auto" and not torch.cuda.is_available():
+        return "cpu", threads
+    try:
+        if (place := check_device("cuda" if device == "auto" else device)).type == "cpu":
+            return "cpu", threads
+        load_cuda(place)
+    except RelumeError as error:
+        if device != "auto":
+            raise
+        log.warning("Tracing on the CPU, and not on the GPU. %s", error)
+        return "cpu", threads
+    log.info("Tracing on %s.", torch.cuda.get_device_name(place))
+    room = torch.cuda.mem_get_info(place)[0] // _GPU_BYTES
+    return str(place), max(min(threads, room, _MOST_ON_GPU), 1)
 
 
-def _render_scene(pairs: PairSet, items: list[furniture.Item], index: int) -> None:
-    held_out = index % _HOLD_OUT_EVERY == 0
-    split, side = HELD_OUT if held_out else TRAIN, pairs.settings["size"]
-    names = [f"{index:05d}-{view:02d}" for view in range(pairs.settings["views"])]
+@functools.lru_cache(1)
+def _tracer(assets: Assets, device: str) -> Tracer:
+    return Tracer(open_library(assets), device)
+
+
+def _pairs(
+    assets: Assets, device: str, shoot: Shoot, stills: int, paths: list[int], rng: Generator
+) -> Iterator[dict[str, Array]]:
+    """The views after the `stills` are a camera move. `paths` has each view's count, or 0."""
+    library, tracer = open_library(assets), _tracer(assets, device)
+    path_tracer = functools.cache(lambda: reference.PathTracer(library, shoot))
+    for number, (view, planes) in enumerate(zip(shoot.views, tracer.planes(shoot), strict=True)):
+        post = PostProcess(view, planes.game, planes.emission)
+        pair = post.pair(planes)
+        names = "input", "target", "normal", "occlusion"
+        layers = {name: as_image(getattr(pair, name)) for name in names}
+        if view.hud is not None:
+            layers["hud"] = as_image(pair.hud)
+        if number > stills:
+            layers["motion"] = motion(library, shoot, view.camera, shoot.views[number - 1].camera)
+        if paths[number]:
+            linear = as_tensor(path_tracer().picture(rng, view, paths[number]), tracer.device)
+            layers["traced"] = as_image(levels(post.finish(post.tone_map(linear))))
+        yield layers
+
+
+def render_scene(pairs: PairSet, assets: Assets, device: str, index: int) -> None:
+    """Odd scenes end in a camera move. Every second held-out view is path-traced too."""
+    held_out, settings = index % _HOLD_OUT_EVERY == 0, pairs.settings
+    split, side, count = HELD_OUT if held_out else TRAIN, settings["size"], settings["views"]
+    names = [f"{index:05d}-{view:02d}" for view in range(count)]
     if all(pairs.has(split, name) for name in names):
         return
-    cv2.setNumThreads(1)
-    rng = np.random.default_rng([pairs.settings["seed"], index])
-    with threadpoolctl.threadpool_limits(1):
-        usable = [item for item in items if item.held_out == held_out]
-        studio = Studio(rng, usable, rough_paths="traced" in pairs.settings and not held_out)
-        if index % _WIDE_EVERY == 0:  # 2560x1440 at the default size
+    library, seed = open_library(assets), [settings["seed"], index]
+    rng = np.random.default_rng([*seed, 1])
+    with one_thread(), using_threads(1):
+        if index % _WIDE_EVERY == 0:
             width = min(8 * side, 2560)
-            pairs.write(split, names[0], {"wide": studio.wide_frame(width, width * 9 // 16)})
-        for name, layers in zip(names, _views(studio, side, len(names), index), strict=True):
+            wide = whole_frame(library, [*seed, 2], (width, width * 9 // 16), held_out=True)
+            pairs.write(split, names[0], {"wide": wide})
+        stills = count - _CLIP if index % 2 and count >= _CLIP else count
+        size, cameras = (side, side), min(stills + 1, count)
+        shoot = compose(library, seed, size=size, views=cameras, held_out=held_out)
+        views, paths = list(shoot.views), [_ROUGH_PATHS if "traced" in settings else 0] * count
+        if stills < count:
+            views[stills:] = camera_move(rng, views[stills], _CLIP)
+        if held_out:
+            views[::2] = map(reference.plain, views[::2])
+            paths = [0 if number % 2 else _PATHS for number in range(count)]
+        made = _pairs(assets, device, replace(shoot, views=views), stills, paths, rng)
+        for name, layers in zip(names, made, strict=True):
             pairs.write(split, name, layers)
 
 
-def _add_photographs(pairs: PairSet, album: list[photographs.Photograph], scenes: int) -> None:
-    """Keep each as an example of the real thing, and cut one pair for each training scene."""
+def _add_photographs(pairs: PairSet, album: list[photographs.Photograph]) -> None:
     for photograph in album:
         split = HELD_OUT if photograph.held_out else TRAIN
         if not (pairs.place(split, "photos") / f"{photograph.name}.png").exists():
             pairs.write(split, photograph.name, {"photos": photograph.read()})
-    usable = [photograph.name for photograph in album if not photograph.held_out]
-    for index in range(scenes if usable else 0):
-        if index % _HOLD_OUT_EVERY and not pairs.has(TRAIN, name := f"photo-{index:05d}"):
-            rng = np.random.default_rng([pairs.settings["seed"], index, 1])
-            picture = read_picture(pairs.place(TRAIN, "photos") / f"{rng.choice(usable)}.png")
-            pairs.write(TRAIN, name, photographs.pair(rng, picture, pairs.settings["size"]))
 
 
 def _check_same(pairs: PairSet) -> None:
     found = PairSet.open(pairs.folder)
-    if found.settings.get("look") != _LOOK:
+    if found.settings.get("look") != LOOK:
         raise RelumeError(
             f"{pairs.folder} holds pairs of another kind, which cannot be added to. Choose another "
             "folder; `relume train` takes several."
@@ -83,21 +125,10 @@ def _check_same(pairs: PairSet) -> None:
         )
 
 
-@contextlib.contextmanager
-def in_processes(
-    workers: int, function: Callable[[int], None], count: int, _: list[Path]
-) -> Iterator[Iterator[None]]:
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), keep_freed_memory)
-    try:
-        yield pool.map(function, range(count))
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
 def generate(
     folder: Path,
     *,
-    assets: Path,
+    sources: Sources,
     photos: Path,
     scenes: int,
     views: int,
@@ -105,23 +136,27 @@ def generate(
     seed: int,
     spread: Spread,
     progress: Callable[[int, int], None],
+    variety: float = 1.0,
+    threads: int = 1,
+    device: str = "cpu",
     traced: bool = False,
 ) -> PairSet:
     """Render the scenes that `folder` still lacks. Held-out scenes use held-out furniture only.
 
-    `traced` adds a path-traced picture to each rendered training pair.
+    `traced` adds a path-traced picture to each training pair.
     """
-    items, album = furniture.catalogue(assets), photographs.catalogue(photos)
-    settings = {"look": _LOOK, "seed": seed, "size": size, "views": views}
+    pack, album = cached_pack(sources), photographs.catalogue(photos)
+    settings = {"look": LOOK, "seed": seed, "size": size, "views": views, "variety": variety}
     settings |= {"traced": True} if traced else {}
-    sources = furniture.sources(items) + [photograph.source for photograph in album]
-    pairs = PairSet(folder, settings, sources)
+    credits = [*Pack.open(pack).sources, *(photograph.source for photograph in album)]
+    pairs = PairSet(folder, settings, credits)
     if any((folder / name).exists() for name in ("pairs.json", "input", TRAIN)):
         _check_same(pairs)
     pairs.save()
-    render = functools.partial(_render_scene, pairs, items)
-    with spread(render, scenes, sorted({item.library for item in items})) as finished:
-        _add_photographs(pairs, album, scenes)
+    assets = share_assets(pack, folder, variety, threads)
+    render = functools.partial(render_scene, pairs, assets, device)
+    with spread(render, scenes, [assets.pack]) as finished:
+        _add_photographs(pairs, album)
         for done, _ in enumerate(finished, 1):
             progress(done, scenes)
     return pairs

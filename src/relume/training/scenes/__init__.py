@@ -1,1 +1,7 @@
-"""Procedural scenes, each drawn twice: cheaply, as a game would, and with local light."""
+"""The scene generator: random game-like scenes, drawn as a game would and with traced light.
+
+Assets (`furniture`, `freedoom`) go into a `pack`. With procedural `shapes` and `textures` that
+makes the `library`. `interiors` and `exteriors` fill a `scene` with instances of its meshes,
+`views` chooses cameras and light, the `tracer` shades them, and `post` turns its planes into pairs.
+`reference` lights the same views with Mitsuba, for evaluation.
+"""

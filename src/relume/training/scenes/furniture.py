@@ -1,6 +1,5 @@
-"""Props for the scenes, from Sweet Home 3D's furniture libraries (.sh3f: OBJ files in a ZIP)."""
+"""Reading Sweet Home 3D's furniture libraries (.sh3f: OBJ files in a ZIP)."""
 
-import functools
 import io
 import posixpath
 import re
@@ -11,13 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import trimesh
-from numpy.random import Generator
+from PIL import Image
 
 from relume.arrays import Array
 from relume.errors import RelumeError
-from relume.training.scenes.mesh import Material, Part, unit
-from relume.training.scenes.textures import SIZE
 
 # Only libraries known to allow commercial use without share-alike are ever read.
 LICENCES = {
@@ -48,7 +44,17 @@ class Item:
         return zlib.crc32(self.member.encode()) % 8 == 0
 
 
-def _read_library(path: Path) -> list[Item]:
+@dataclass(frozen=True)
+class Part:
+    """The triangles of a model that share a material."""
+
+    corners: Array  # [N, 3, 3], the whole model filling [-.5, .5] x [0, 1] x [-.5, .5]
+    uv: Array  # [N, 3, 2], with v up
+    image: Image.Image | None
+    tint: tuple[float, ...]  # linear
+
+
+def _read_catalogue(path: Path) -> list[Item]:
     with zipfile.ZipFile(path) as archive:
         text = archive.read("PluginFurnitureCatalog.properties").decode("latin-1")
         sizes = {info.filename: info.file_size for info in archive.infolist()}
@@ -74,7 +80,7 @@ def catalogue(folder: Path) -> list[Item]:
     items = []
     for path in (folder / f"{name}.sh3f" for name in LICENCES):
         try:
-            items += _read_library(path) if path.exists() else []
+            items += _read_catalogue(path) if path.exists() else []
         except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
             raise RelumeError(f"{path} is not a furniture library ({error}). {_CURE}") from error
     if {item.held_out for item in items} != {True, False}:
@@ -94,22 +100,21 @@ def sources(items: list[Item]) -> list[dict[str, Any]]:
     ]
 
 
-def _material(source: Any) -> Material:
-    if getattr(source, "image", None) is not None:
-        return Material(np.asarray(source.image.convert("RGB").resize((SIZE, SIZE)))[::-1].copy())
-    diffuse = np.asarray(getattr(source, "diffuse", (160, 160, 160)))[:3] / 255
-    return Material(tint=tuple(np.clip(diffuse**2.2, 0.015, 0.85)), gloss=0.4)
+def _part(mesh: Any, rotation: Array) -> Part:
+    corners = (mesh.vertices @ rotation)[mesh.faces]
+    uv, material = getattr(mesh.visual, "uv", None), getattr(mesh.visual, "material", None)
+    uv = np.zeros_like(corners[..., :2]) if uv is None else uv[mesh.faces]
+    if (image := getattr(material, "image", None)) is not None:
+        return Part(corners, uv, image, (1.0, 1.0, 1.0))
+    diffuse = np.asarray(getattr(material, "diffuse", (160, 160, 160)))[:3] / 255
+    return Part(corners, uv, None, tuple(np.clip(diffuse**2.2, 0.015, 0.85).tolist()))
 
 
-@functools.cache
-def _archive(library: Path) -> zipfile.ZipFile:
-    return zipfile.ZipFile(io.BytesIO(library.read_bytes()))
+def load(archive: zipfile.ZipFile, item: Item) -> list[Part]:
+    """`archive` is the item's library."""
+    import trimesh
 
-
-@functools.cache
-def load(item: Item) -> tuple[Part, ...]:
-    """The model at its real size, centred on the origin and standing on y = 0."""
-    archive, folder = _archive(item.library), posixpath.dirname(item.member) + "/"
+    folder = posixpath.dirname(item.member) + "/"
     files = {
         name.removeprefix(folder): io.BytesIO(archive.read(name))
         for name in archive.namelist()
@@ -121,27 +126,11 @@ def load(item: Item) -> tuple[Part, ...]:
         resolver=trimesh.resolvers.ZipResolver(files),
         process=False,
     )
-    rotation = np.reshape(item.rotation, (3, 3)).T
-    parts = []
-    for mesh in scene.geometry.values():
-        if not isinstance(mesh, trimesh.Trimesh) or not len(mesh.faces):
-            continue
-        uv = getattr(mesh.visual, "uv", None)
-        corners = (mesh.vertices @ rotation)[mesh.faces]
-        smooth = (mesh.vertex_normals @ rotation)[mesh.faces]
-        flat = (mesh.face_normals @ rotation)[:, None]
-        normals = np.where((smooth * flat).sum(-1, keepdims=True) > 0.8, smooth, flat)
-        uv = corners[..., :2] * 0 if uv is None else uv[mesh.faces]
-        corners, normals, uv = (array.astype(np.float32) for array in (corners, unit(normals), uv))
-        parts.append(Part(corners, normals, uv, _material(getattr(mesh.visual, "material", None))))
+    parts = [
+        _part(mesh, np.reshape(item.rotation, (3, 3)).T)
+        for mesh in scene.geometry.values()
+        if isinstance(mesh, trimesh.Trimesh) and len(mesh.faces)
+    ]
     points = np.concatenate([part.corners.reshape(-1, 3) for part in parts])
-    low, high = points.min(0), points.max(0)
-    foot = np.array([(low[0] + high[0]) / 2, low[1], (low[2] + high[2]) / 2], np.float32)
-    scale = np.array(item.size, np.float32) / np.maximum(high - low, 1e-6)
-    return tuple(replace(part, corners=(part.corners - foot) * scale) for part in parts)
-
-
-def photographs(rng: Generator, items: list[Item], tries: int = 12) -> list[Array]:
-    """The textures of a few random items."""
-    parts = (part for i in rng.integers(len(items), size=tries) for part in load(items[i]))
-    return [part.material.texture for part in parts if part.material.texture is not None]
+    low, extent = points.min(0), np.maximum(np.ptp(points, axis=0), 1e-6)
+    return [replace(p, corners=(p.corners - low) / extent - (0.5, 0, 0.5)) for p in parts]

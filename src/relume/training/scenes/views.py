@@ -1,89 +1,221 @@
-"""From a seed to the pictures of one scene."""
+"""From a seed to a scene and its views: cameras, light, and each game's style."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.random import Generator
 
 from relume.arrays import Array
-from relume.training.scenes import game, hud, light
-from relume.training.scenes.build import build
-from relume.training.scenes.camera import Camera, find_camera
-from relume.training.scenes.furniture import Item
-from relume.training.scenes.look import View, encode
-from relume.training.scenes.tracer import Tracer
+from relume.training.scenes import exteriors, interiors, records
+from relume.training.scenes.geometry import Camera, Geometry, pixel_centres
+from relume.training.scenes.hud import draw_hud
+from relume.training.scenes.library import Library
+from relume.training.scenes.scene import TURN, Dice, Scene, Viewpoint, rotation
+from relume.training.scenes.textures import colour
 
-Layers = dict[str, Array]
-_PATHS, _ROUGH_PATHS = 8, 4  # per pixel. Training averages the noise away
+Size = tuple[int, int]  # width and height
+_KINDS = {  # and their weights
+    interiors.level: 7,
+    exteriors.landscape: 6,
+    exteriors.street: 2,
+    interiors.room: 2,
+    exteriors.blocks: 2,
+    interiors.closeup: 2,
+}
+_GOOD_VIEWPOINTS = 4  # a scene with fewer is dropped
+_PROBES = (18, 16)
 
 
-def _levels(values: Array) -> Array:
-    return np.round(np.clip(values, 0, 1) * 255).astype(np.uint8)
+@dataclass(frozen=True)
+class Style:
+    """What a game, and whoever recorded it, does to the shaded picture. 0 turns a step off."""
+
+    samples: int  # along a pixel's side
+    key: float  # the mean linear level that exposure aims for
+    emission_exposure: float  # at least this, so that glowing things stay bright in a dark frame
+    white_heat: float  # how far they whiten where hottest
+    smoke: float
+    smoke_threshold: float
+    bloom: float
+    filmic: float  # from clipping to a soft shoulder
+    contrast: float
+    saturation: float
+    softness: float  # below 0 it sharpens
+    compression: float  # the finest step of the DCT's coefficients
+    grain: float
+    seed: int  # of smoke and grain
+
+    @classmethod
+    def random(cls, rng: Generator) -> "Style":
+        dice = Dice(rng)
+        return cls(
+            samples=2 if dice.chance(0.3) else 1,
+            key=math.exp(dice.uniform(-3.5, -1.2) + dice.sometimes(0.2, 0.4, 1.0)),
+            emission_exposure=dice.uniform(0.5, 1.2),
+            white_heat=dice.sometimes(0.5, 0.02, 0.2),
+            smoke=dice.sometimes(0.08, 0.2, 0.9),
+            smoke_threshold=dice.uniform(0.3, 1.5),
+            bloom=dice.sometimes(0.3, 0.1, 0.5),
+            filmic=dice.sometimes(0.6, 0.3, 1),
+            contrast=dice.uniform(0.88, 1.25),
+            saturation=dice.uniform(0.75, 1.4),
+            softness=dice.sometimes(0.5, -0.4, 1),
+            compression=dice.sometimes(0.3, 0.004, 0.03),
+            grain=dice.sometimes(0.15, 0, 0.012),
+            seed=dice.integer(0, 2**63),
+        )
 
 
-class Studio:
-    """One random scene, to take pictures in.
+@dataclass(frozen=True)
+class View:
+    camera: Camera
+    look: Array  # `records.LOOK`
+    style: Style
+    hud: Array | None  # [H, W, 4] uint8
 
-    With `rough_paths` every pair gets a quick path-traced picture, and is otherwise the same.
-    """
 
-    def __init__(self, rng: Generator, items: list[Item], *, rough_paths: bool = False) -> None:
-        self._rng, self._scene, self._rough_paths = rng, build(rng, items), rough_paths
-        self._tracer = Tracer(self._scene.parts)
+@dataclass(frozen=True)
+class Shoot:
+    """A scene and the views to draw of it."""
 
-    def _view(
-        self, style: Generator, camera: Camera, size: tuple[int, int], samples: int
-    ) -> tuple[View, game.Lights]:
-        lights, rays = game.choose_lights(style, self._scene), camera.rays(*size, samples)
-        surface = self._tracer.surface(camera.eye, rays, camera.focal, style.uniform(-0.7, 0.7))
-        return View(surface, game.shade(style, lights, self._tracer, surface), samples), lights
+    geometry: Geometry
+    views: list[View]
+    size: Size
+    ceiling: float  # its height, or infinity
 
-    def _pair(
-        self, seed: int, camera: Camera, previous: Camera | None, side: int, traced: bool
-    ) -> Layers:
-        """The frames of a clip share `seed`, which decides light, style and HUD."""
-        rng, style, tracer = self._rng, np.random.default_rng(seed), self._tracer
-        samples = 2 if style.random() < 0.35 else 1  # with and without anti-aliasing
-        view, lights = self._view(style, camera, (side, side), samples)
-        surface = view.surface
-        contact = light.contact(rng, tracer, surface, camera.focal, samples)
-        # Where the game draws no shadows, a far caster may be off screen, so only near ones count.
-        fading = camera.focal * (view.shading.shadow is None)
-        shadow = light.soft_shadow(rng, tracer, surface, lights, samples, fading)
-        baked = 0 if traced else style.choice([0, 0, 0, 0.5, 1])
-        occlusion = contact.mean(-1, keepdims=True)
-        normal = light.shrink(surface.normal * surface.hit[..., None], samples) @ camera.axes.T
-        layers = {
-            "input": encode(view.frame(occlusion**baked)),
-            "target": encode(view.target(contact, shadow)),
-            "albedo": encode(view.albedo()),
-            "normal": _levels(normal / 2 + 0.5),
-            "occlusion": _levels(occlusion[..., 0]),
-        }
-        if previous:
-            motion = previous.project(surface.position) - camera.project(surface.position)
-            layers["motion"] = light.shrink(motion, samples).clip(-side, side)
-        if traced or self._rough_paths:
-            rays, count = (rng, _PATHS) if traced else (rng.spawn(1)[0], _ROUGH_PATHS)
-            lit = light.paths(rays, tracer, surface, lights, samples, count)
-            layers["traced"] = encode(view.traced(lit))
-        if not traced and style.random() < 0.4:
-            hud.overlay(style, layers)
-        return layers
 
-    def clip(self, side: int, frames: int, *, traced: bool = False) -> Iterator[Layers]:
-        """The pairs of a short camera move, or a still if `frames` is 1."""
-        rng = self._rng
-        camera, previous = find_camera(rng, self._scene, self._tracer, side, side), None
-        seed, pace = int(rng.integers(2**63)), rng.choice([0.2, 1.0])
-        step, turn = rng.normal(size=3) * 0.03 * pace, rng.normal(size=3) * 0.008 * pace
-        for _ in range(frames):
-            yield self._pair(seed, camera, previous, side, traced)
-            camera, previous = camera.moved(step, turn), camera
+def random_scene(library: Library, rng: Generator, *, held_out: bool) -> Scene:
+    scene = Scene(library, rng, held_out=held_out)
+    scene.pick([kind for kind, weight in _KINDS.items() for _ in range(weight)])(scene)
+    return scene
 
-    def wide_frame(self, width: int, height: int) -> Array:
-        """A game's whole screen, without a target."""
-        camera = find_camera(self._rng, self._scene, self._tracer, width, height)
-        view, _ = self._view(self._rng, replace(camera, focal=0.6 * width), (width, height), 1)
-        return encode(view.frame())
+
+def camera_at(viewpoint: Viewpoint, centre: Array, focal: float, lines: float) -> Camera:
+    right, up, forward = viewpoint.orientation.T
+    return Camera(viewpoint.eye, np.array([right, -up, forward]), centre, focal, lines)
+
+
+def _camera(dice: Dice, viewpoint: Viewpoint, size: Size, whole: bool) -> Camera:
+    """Unless it is `whole`, the picture is a window of a 16:9 screen of 480 to 1100 lines."""
+    width, height = size
+    # A tiny window of such a screen would show nothing, and a large one would reach far beyond it.
+    lines = max(480 * 2.3 ** dice.uniform(0, 1) * min(height / 256, 1), height * 15 / 16)
+    lines = height if whole else lines
+    focal = lines / 2 / math.tan(math.radians(dice.uniform(50, 92)) / 2)
+    slack = np.zeros(2) if whole else np.maximum([lines * 16 / 9 - width, lines - height], 0)
+    shift = slack * (dice.rng.triangular(-1, 0, 1), dice.uniform(-1, 0.8))
+    return camera_at(viewpoint, (shift + size) / 2, focal, lines)
+
+
+def random_look(scene: Scene, camera: Camera) -> Array:
+    """Day or night, and the features of a game's renderer, as `records.LOOK`."""
+    rng, night = scene.rng, scene.chance(0.13)
+    sun = rotation(scene.uniform(0, TURN), scene.uniform(0.5 if scene.indoors else 0.3, 1.3))[:, 2]
+    warmth = np.array([1, 0.82, 0.55]) ** scene.uniform(-0.3, 1.5)
+    zenith = (
+        colour(rng, (0.55, 0.65) if scene.chance(0.8) else (0, 1), (0.1, 0.8), (0.55, 1)) ** 2.2
+    )
+    haze = colour(rng, (0.5, 0.62) if scene.chance(0.6) else (-0.05, 0.15), (0, 0.5), (0.75, 1))
+    horizon = 0.3 * zenith + 0.7 * haze**2.2
+    ambient = (zenith / zenith.max()) ** scene.uniform(0, 0.35) * scene.uniform(0.25, 0.8)
+    sunshine, shadows = scene.uniform(0.3, 1.8), scene.sometimes(0.6, 0.6, 1)
+    dim = scene.indoors or night
+    if dim:
+        ambient = colour(rng, saturation=(0, 0.35), value=(1, 1)) ** 2.2 * scene.uniform(0.12, 0.6)
+        sunshine, shadows = scene.uniform(0.1, 0.7), shadows if scene.chance(0.15) else 0
+        zenith, horizon = (
+            (zenith * 0.06, horizon * 0.1) if night else (ambient * 0.6, ambient * 0.7)
+        )
+    focus, fog = camera.eye + camera.axes[2] * 5, math.exp(scene.uniform(-6.5, -3.6))
+    lamps = sorted(scene.lamps, key=lambda lamp: math.dist(focus, lamp["position"]))
+    lamps = lamps[: records.MOST_LAMPS if dim else 2]
+    look = records.record(
+        records.LOOK,
+        sun=sun,
+        sun_colour=warmth * sunshine,
+        fog=fog if scene.chance(0.6) else 0,
+        ambient_up=ambient,
+        ambient_down=ambient * warmth * scene.uniform(0.4, 1),
+        fog_colour=horizon * scene.uniform(0.5, 1),
+        shadows=shadows,
+        penumbra=scene.sometimes(0.5, 0.01, 0.06),
+        baked_occlusion=scene.sometimes(0.55, 0.2, 1.2),
+        bump=scene.sometimes(0.4, 0.2, 0.9),
+        specular=scene.sometimes(0.5, 0, 0.6),
+        wrap=scene.sometimes(0.5, 0, 0.6),
+        lamp_count=len(lamps),
+    )
+    look["lamps"][: len(lamps)] = lamps
+    sky = look["sky"]
+    sky["zenith"], sky["horizon"], sky["stars"] = zenith, horizon, night
+    sky["clouds"] = scene.uniform(0.2, 0.7)
+    look["noise_texture"] = scene.pick(scene.pools.textures["cloud"])
+    sky["hills"] = scene.sometimes(0.5, 0.1, 0.5)
+    look["grazing_blur"], look["seed"] = scene.uniform(0.2, 0.8), scene.integer(0, 1 << 16)
+    look["flat"], look["light_map"] = scene.chance(0.08), scene.sometimes(0.4, 0.2, 0.9)
+    sky["cartoon"] = scene.sometimes(0.5 if scene.floating else 0.08, 2, 14)
+    sky["backdrop"] = colour(rng, saturation=(0.3, 1), value=(0.3, 0.9)) ** 2.2
+    return look
+
+
+def is_worth_drawing(scene: Scene, geometry: Geometry, camera: Camera, size: Size) -> bool:
+    """Whether the camera is clear of things, sees more than sky, and more than a few planes."""
+    probes = pixel_centres(*_PROBES) * np.divide(size, _PROBES)
+    distance = geometry.cast(scene.library, camera, probes)["distance"]
+    creases = abs(np.diff(np.log(distance), 2, axis=1)) > 0.03
+    is_clear = np.quantile(distance, 0.35) > scene.clearance
+    return bool(is_clear and (distance < 1000).mean() > 0.3 and creases.mean() > 0.2)
+
+
+def _cameras(scene: Scene, size: Size, whole: bool) -> Iterator[tuple[Camera, Array]]:
+    """With their looks. A scene with enough good viewpoints uses them again and again."""
+    bare, good = scene.geometry(), []
+    for viewpoint in scene.viewpoints:
+        camera = _camera(scene, viewpoint, size, whole)
+        look = random_look(scene, camera)
+        if is_worth_drawing(scene, bare, camera, size):
+            scene.put_player(viewpoint)
+            good.append(viewpoint)
+            yield camera, look
+    for viewpoint in itertools.cycle(good if len(good) >= _GOOD_VIEWPOINTS else []):
+        camera = _camera(scene, viewpoint, size, whole)
+        yield camera, random_look(scene, camera)
+
+
+def compose(
+    library: Library,
+    seed: int | Sequence[int],
+    *,
+    size: Size,
+    views: int,
+    held_out: bool = False,
+    whole: bool = False,
+) -> Shoot:
+    """The seed decides everything. `whole` views are whole screens without a HUD, not windows."""
+    rng, cameras = np.random.default_rng(seed), list[tuple[Camera, Array]]()
+    while len(cameras) < views:
+        scene = random_scene(library, rng, held_out=held_out)
+        cameras = list(itertools.islice(_cameras(scene, size, whole), views))
+    chosen = []
+    for camera, look in cameras:
+        style, has_hud = Style.random(rng), rng.random() < 0.5 and not whole
+        hud = draw_hud(rng, size, library.fonts, library.sprites) if has_hud else None
+        chosen.append(View(camera, look, style, hud))
+    return Shoot(scene.geometry(), chosen, size, scene.ceiling)
+
+
+def camera_move(rng: Generator, view: View, frames: int) -> list[View]:
+    pace = rng.choice([0.2, 1.0])
+    step, turn = rng.normal(size=3) * 0.03 * pace, rng.normal(size=3) * 0.008 * pace
+    return [replace(view, camera=view.camera.moved(n * step, n * turn)) for n in range(frames)]
+
+
+def motion(library: Library, shoot: Shoot, camera: Camera, previous: Camera) -> Array:
+    """[H, W, 2]: from each pixel to where the `previous` camera saw the same point."""
+    centres = pixel_centres(*shoot.size)
+    distance = shoot.geometry.cast(library, camera, centres)["distance"]
+    positions = camera.eye + camera.rays(centres) * distance[..., None]
+    return (previous.project(positions) - centres).clip(-max(shoot.size), max(shoot.size))

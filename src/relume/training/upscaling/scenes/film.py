@@ -7,6 +7,7 @@ import numpy as np
 from numpy.random import Generator
 
 from relume.arrays import LUMA, Array
+from relume.training.scenes.geometry import pixel_centres
 from relume.training.upscaling.clips import GAME, Clip
 
 # Eight points of a pixel, no two in a row or column, so that edges of any slope get eight levels.
@@ -82,7 +83,7 @@ def jitters(rng: Generator, shot: Shot) -> Array:
 
 
 def centres(side: int) -> Array:
-    return np.dstack([*np.indices((side, side), np.float32)[::-1]]) + 0.5
+    return pixel_centres(side, side)
 
 
 @dataclass(frozen=True)

@@ -4,25 +4,23 @@ import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import cv2
 import numpy as np
-import threadpoolctl
 from numpy.random import Generator
 
 from relume.arrays import Array
 from relume.errors import RelumeError
 from relume.training import photographs
-from relume.training.generate import Spread
 from relume.training.pairs import HELD_OUT, TRAIN
-from relume.training.scenes import furniture
+from relume.training.scenes.library import LOOK
+from relume.training.scenes.pack import PILLOW_FONT, Pack, Sources, cached_pack
 from relume.training.upscaling.clips import MANIFEST, Clip, ClipSet, floats
 from relume.training.upscaling.scenes import finished
 from relume.training.upscaling.scenes.film import Shot, film, with_trails
 from relume.training.upscaling.scenes.layers import layers
-from relume.training.upscaling.scenes.plates import FONT, Plate, page
+from relume.training.upscaling.scenes.plates import Plate, page
 from relume.training.upscaling.scenes.stage import Stage
+from relume.training.workers import Assets, Spread, one_thread, open_library, share_assets
 
-_LOOK = 1  # raise it with any change that alters the pictures, so that sets never mix
 _HOLD_OUT_EVERY = 12
 _FRAMES, _HELD_OUT_FRAMES = 12, 20
 _OTHER_FACTORS = (1, 1.25, 1.5, 1.5, 1.5, 1.75, 2.5, 3, 3)
@@ -97,16 +95,15 @@ def _photograph(photograph: photographs.Photograph) -> Array:
 
 
 def _render_scene(
-    clips: ClipSet, items: list[furniture.Item], album: list[photographs.Photograph], index: int
+    clips: ClipSet, assets: Assets, album: list[photographs.Photograph], index: int
 ) -> None:
     held_out = index % _HOLD_OUT_EVERY == 0
     split, settings = HELD_OUT if held_out else TRAIN, clips.settings
     if clips.is_whole(split, f"{index:05d}"):
         return
-    cv2.setNumThreads(1)
     rng, names = np.random.default_rng([settings["seed"], index]), []
-    with threadpoolctl.threadpool_limits(1):
-        stage = Stage(rng, [item for item in items if item.held_out == held_out])
+    with one_thread():
+        stage = Stage(open_library(assets), rng, held_out=held_out)
         photos = [_photograph(photo) for photo in album if photo.held_out == held_out]
         scene = _Scene(rng, stage, photos, settings["size"], held_out)
         for view in range(settings["views"]):
@@ -119,7 +116,13 @@ def _render_scene(
 def _check_same(clips: ClipSet) -> None:
     if not (clips.folder / MANIFEST).exists():
         raise RelumeError(f"{clips.folder} holds pairs or other files. Choose another folder.")
-    if (found := ClipSet.open(clips.folder)) != clips:
+    found = ClipSet.open(clips.folder)
+    if found.settings.get("look") != LOOK:
+        raise RelumeError(
+            f"{clips.folder} holds clips of another kind, which cannot be added to. Choose another "
+            "folder; `relume train` takes several."
+        )
+    if found != clips:
         raise RelumeError(
             f"{clips.folder} was made with other settings or assets ({found.settings}, not "
             f"{clips.settings}). Repeat those, or choose another folder."
@@ -129,7 +132,7 @@ def _check_same(clips: ClipSet) -> None:
 def generate(
     folder: Path,
     *,
-    assets: Path,
+    sources: Sources,
     photos: Path,
     scenes: int,
     views: int,
@@ -137,20 +140,24 @@ def generate(
     seed: int,
     spread: Spread,
     progress: Callable[[int, int], None],
+    variety: float = 1.0,
+    threads: int = 1,
 ) -> ClipSet:
     """Render the scenes that `folder` lacks. Held-out scenes use held-out assets only."""
     if size % 8:
         raise RelumeError(f"--size is {size}. For the upscaler's clips, give a multiple of 8.")
-    items, album = furniture.catalogue(assets), photographs.catalogue(photos)
-    settings = {"look": _LOOK, "seed": seed, "size": size, "views": views}
-    sources = [*furniture.sources(items), *(photograph.source for photograph in album), FONT]
-    clips = ClipSet(folder, settings, sources)
+    pack, album = cached_pack(sources), photographs.catalogue(photos)
+    settings = {"look": LOOK, "seed": seed, "size": size, "views": views, "variety": variety}
+    credits = [*Pack.open(pack).sources, *(photograph.source for photograph in album)]
+    clips = ClipSet(
+        folder, settings, credits if PILLOW_FONT in credits else [*credits, PILLOW_FONT]
+    )
     if any((folder / name).exists() for name in (MANIFEST, "pairs.json", "input", TRAIN)):
         _check_same(clips)
     clips.save()
-    render = functools.partial(_render_scene, clips, items, album)
-    read = sorted({item.library for item in items} | {photograph.path for photograph in album})
-    with spread(render, scenes, read) as rendered:
+    assets = share_assets(pack, folder, variety, threads)
+    render = functools.partial(_render_scene, clips, assets, album)
+    with spread(render, scenes, [assets.pack, *(photo.path for photo in album)]) as rendered:
         for done, _ in enumerate(rendered, 1):
             progress(done, scenes)
     return clips

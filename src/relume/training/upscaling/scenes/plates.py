@@ -11,7 +11,6 @@ from PIL import Image, ImageDraw, ImageFont
 from relume.arrays import LUMA, Array
 from relume.training.scenes.textures import colour
 
-FONT = {"name": "Font: Aileron, as in Pillow", "licence": "CC0-1.0", "creators": ["Sora Sagano"]}
 _LETTERS = list(string.ascii_lowercase * 4 + string.ascii_uppercase + string.digits + " " * 24)
 _LETTERS += list(".,:/%()-")
 _AUDITIONS = 3  # places, of which the one with most to see is taken
@@ -24,7 +23,9 @@ class Plate:
 
     @classmethod
     def painted(cls, rng: Generator) -> "Plate":
-        paint = colour(rng) if rng.random() < 0.5 else np.full(3, rng.integers(2))
+        paint = (
+            colour(rng, saturation=(0, 1)) if rng.random() < 0.5 else np.full(3, rng.integers(2))
+        )
         return cls(np.full((4, 4, 3), paint, np.float32), 1)
 
     @classmethod

@@ -1,100 +1,145 @@
 """A scene whose camera moves, and through which objects fly."""
 
+import functools
 from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
 from numpy.random import Generator
 
-from relume.arrays import Array
-from relume.training.scenes import furniture, game, mesh, textures
-from relume.training.scenes.build import build
-from relume.training.scenes.camera import Camera, find_camera
-from relume.training.scenes.look import View
-from relume.training.scenes.mesh import Material, Part, unit
+from relume.arrays import LUMA, Array
+from relume.training.scenes.geometry import Camera, Geometry, Placement, radiance
+from relume.training.scenes.library import Library
+from relume.training.scenes.scene import Scene, Viewpoint
+from relume.training.scenes.views import camera_at, is_worth_drawing, random_look, random_scene
 from relume.training.upscaling.scenes.film import Path, Seen, Shot, centres, pace
-from relume.training.upscaling.scenes.props import Pose, PropTracer
 
 _SKY = 1e6  # metres: so far that only turning moves it
 _AUDITIONS = 3  # views, of which the one with most to see is filmed
 
 
-def _props(rng: Generator, items: list[furniture.Item]) -> list[list[Part]]:
-    """Furniture, a textured ball and a tuft of thin leaves."""
-    props = [list(furniture.load(items[index])) for index in rng.integers(len(items), size=4)]
-    props.append([mesh.boulder(rng, Material(textures.surface(rng, []), gloss=0.4), 0.1, 2.0)])
-    paint, reach = Material(tint=tuple(textures.colour(rng) ** 2.2)), rng.normal(size=(60, 3))
-    return [*props, [mesh.leaves(rng, reach * 0.05, unit(reach), 0.04, paint, False)]]
+@dataclass(frozen=True)
+class _Prop:
+    mesh: int
+    shape: Array  # its sides, in a ball of radius 1
+    material: int
+
+
+def _props(scene: Scene) -> list[_Prop]:
+    """Furniture, a bush and a piece of fence. Their textures follow their own uv as they move."""
+    leaves = scene.add(*[scene.cutout("leaves")] * 2)
+    chosen = [(scene.mesh("any"), 0) for _ in range(4)]
+    chosen += [(scene.mesh("bush"), leaves), (scene.mesh("card"), scene.add(scene.cutout("fence")))]
+    sizes = (scene.real_size(mesh) + 1e-3 for mesh, _ in chosen)
+    return [
+        _Prop(mesh, 2 * size / np.linalg.norm(size), material)
+        for (mesh, material), size in zip(chosen, sizes, strict=True)
+    ]
 
 
 @dataclass(frozen=True)
 class _Flight:
+    prop: _Prop
     centre: Array
     radius: float
     travel: Path
     facing: Array  # a rotation vector
     spin: Path
 
-    def pose(self, frame: int) -> Pose:
+    def placement(self, frame: int) -> Placement:
         rotation = cv2.Rodrigues(self.spin(frame))[0] @ cv2.Rodrigues(self.facing)[0]
-        return Pose(self.centre + self.travel(frame), rotation, self.radius)
+        matrix = rotation * self.prop.shape * self.radius
+        foot = self.centre + self.travel(frame) - matrix[:, 1] / 2
+        return Placement(self.prop.mesh, foot, matrix, self.prop.material)
+
+    def earlier(self, frame: int, before: int, positions: Array) -> Array:
+        now, then = self.placement(frame), self.placement(before)
+        change = then.matrix @ np.linalg.inv(now.matrix)
+        return (positions - now.position) @ change.T + then.position
 
 
 @dataclass(frozen=True)
 class Take:
-    """One clip's camera, flying props and style of shading: a `World`."""
+    """One clip's camera, flying props and look: a `World`."""
 
-    tracer: PropTracer
-    lights: game.Lights
-    style: int  # a seed
-    mip_bias: float  # from the level that suits the target's pixels
-    side: int
+    scene: Scene
+    look: Array
+    exposure: float
     camera: Camera
     step: Path
     turn: Path
-    flights: dict[int, _Flight]  # by the prop's number
+    flights: list[_Flight]
+
+    @functools.cached_property
+    def _geometries(self) -> dict[int, Geometry]:
+        return {}
+
+    def _geometry(self, frame: int) -> Geometry:
+        scene, key = self.scene, frame if self.flights else 0
+        if key not in self._geometries:
+            placements = [*(flight.placement(frame) for flight in self.flights), *scene.placements]
+            self._geometries[key] = Geometry.assemble(scene.library, placements, scene.materials)
+        return self._geometries[key]
 
     def _camera(self, frame: int) -> Camera:
         return self.camera.moved(self.step(frame), self.turn(frame))
 
-    def _rays(self, frame: int, points: Array) -> tuple[Camera, Array]:
-        self.tracer.pose({prop: flight.pose(frame) for prop, flight in self.flights.items()})
-        camera = self._camera(frame)
-        return camera, camera.through(points - self.side / 2)
+    def light(self, frame: int, points: Array) -> Array:
+        shaded = self._geometry(frame).shade(
+            self.scene.library, self._camera(frame), self.look, points
+        )
+        return np.maximum(radiance(shaded), 0) * np.float32(self.exposure)
 
     def colour(self, frame: int, points: Array) -> Array:
-        camera, rays = self._rays(frame, points)
-        surface = self.tracer.surface(camera.eye, rays, camera.focal, self.mip_bias)
-        shading = game.shade(np.random.default_rng(self.style), self.lights, self.tracer, surface)
-        return np.maximum(View(surface, shading, 1).frame(), 0) ** (1 / 2.2)
+        return self.light(frame, points) ** (1 / 2.2)
 
     def seen(self, frame: int, points: Array, back: int) -> Seen:
-        camera, rays = self._rays(frame, points)
-        distance, face, _ = self.tracer.cast(camera.eye, rays, np.array(1e4))
-        distance, owner = np.minimum(distance, _SKY).astype(float), self.tracer.prop_of[face]
+        camera, geometry = self._camera(frame), self._geometry(frame)
+        hits, rays = geometry.cast(self.scene.library, camera, points), camera.rays(points)
+        solid, owner = hits["instance"] >= 0, geometry.placements[hits["instance"]]
+        distance = np.where(solid, hits["distance"], _SKY).astype(float)
         position, earlier = camera.eye + rays * distance[..., None], []
         for before in range(frame - 1, frame - back - 1, -1):
             was = position.copy()
-            for prop, flight in self.flights.items():
-                local = flight.pose(frame).to_local(position[owner == prop])
-                was[owner == prop] = flight.pose(before).to_world(local)
-            earlier.append(self._camera(before).project(was) + self.side / 2)
-        return Seen(distance * (rays @ camera.forward), owner >= 0, earlier)
+            for number, flight in enumerate(self.flights):
+                on_it = solid & (owner == number)
+                was[on_it] = flight.earlier(frame, before, position[on_it])
+            earlier.append(self._camera(before).project(was))
+        return Seen(
+            distance * (rays @ camera.axes[2]), solid & (owner < len(self.flights)), earlier
+        )
+
+
+def _good_viewpoints(scene: Scene) -> list[Viewpoint]:
+    """Those that are good for a square picture of 60 degrees."""
+    geometry, centre = scene.geometry(), np.full(2, 0.5)
+    return [
+        viewpoint
+        for viewpoint in scene.viewpoints
+        if is_worth_drawing(scene, geometry, camera_at(viewpoint, centre, 0.87, 1), (1, 1))
+    ]
 
 
 class Stage:
     """One random scene, to film in."""
 
-    def __init__(self, rng: Generator, items: list[furniture.Item]) -> None:
-        self._scene, props = build(rng, items), _props(rng, items)
-        self._tracer, self._props = PropTracer(self._scene.parts, props), len(props)
+    def __init__(self, library: Library, rng: Generator, *, held_out: bool) -> None:
+        self._viewpoints: list[Viewpoint] = []
+        while len(self._viewpoints) < _AUDITIONS:
+            self._scene = random_scene(library, rng, held_out=held_out)
+            self._viewpoints = _good_viewpoints(self._scene)
+        self._props = _props(self._scene)
 
     def _still(self, rng: Generator, side: int, focal: float, mip_bias: float) -> Take:
-        self._tracer.pose({})
-        camera = replace(find_camera(rng, self._scene, self._tracer, side, side), focal=focal)
-        lights, rest = game.choose_lights(rng, self._scene), Path(np.zeros(3), np.zeros(3), 0)
-        style = int(rng.integers(2**63))
-        return Take(self._tracer, lights, style, mip_bias, side, camera, rest, rest, {})
+        viewpoint = self._viewpoints[rng.integers(len(self._viewpoints))]
+        camera = camera_at(viewpoint, np.full(2, side / 2), focal, side)
+        camera = camera.moved(np.zeros(3), rng.normal(size=3) * 0.15)
+        look, rest = random_look(self._scene, camera), Path(np.zeros(3), np.zeros(3), 0)
+        look["mip_bias"] = mip_bias
+        take = Take(self._scene, look, 1, camera, rest, rest, [])
+        screen = (centres(16) / 16 - 0.5) * focal + side / 2
+        level = np.minimum(take.light(0, screen) @ LUMA, 1).mean()
+        return replace(take, exposure=np.exp(rng.uniform(-3, -1)) / (level + 0.01))
 
     def _view(self, rng: Generator, side: int, density: float = 1) -> Take:
         """A window of a screen 360 to 1080 pixels high, with `density` points across a pixel."""
@@ -110,21 +155,20 @@ class Stage:
 
     def plate(self, rng: Generator, side: int, density: float) -> Array:
         """A still picture, with `density` of its pixels across one of a target's."""
-        take, bands = self._view(rng, side, density), np.array_split(centres(side), side // 96)
-        return np.concatenate([take.colour(0, band) for band in bands])
+        return self._view(rng, side, density).colour(0, centres(side))
 
-    def _flight(self, rng: Generator, take: Take, shot: Shot, clear: float) -> _Flight:
+    def _flight(self, rng: Generator, prop: _Prop, take: Take, shot: Shot, clear: float) -> _Flight:
         """Across the view, nearer than `clear`. Some keep up with the camera, as a player does."""
         camera, distance = take.camera, clear * rng.uniform(0.45, 0.85)
         metres = distance / camera.focal  # across a pixel
-        ray = camera.through(rng.uniform(-0.3, 0.3, (1, 1, 2)) * take.side)[0, 0]
+        ray = camera.rays(rng.uniform(0.2, 0.8, 2) * shot.target)
         travel = Path.random(rng, np.full(3, pace(rng, shot, 0.6) * metres), shot)
         if rng.random() < 0.3:
             along = take.step.velocity + take.turn.velocity * distance
             travel = replace(travel, velocity=travel.velocity * 0.2 + along)
         spin = Path.random(rng, np.full(3, rng.choice([0, 0.01, 0.04])), shot)
-        radius = rng.uniform(0.15, 0.4) * take.side * metres
-        return _Flight(camera.eye + ray * distance, radius, travel, rng.normal(size=3), spin)
+        radius = rng.uniform(0.15, 0.4) * shot.target * metres
+        return _Flight(prop, camera.eye + ray * distance, radius, travel, rng.normal(size=3), spin)
 
     def take(self, rng: Generator, shot: Shot, *, moving: bool, props: int) -> Take:
         """With a `moving` or a still camera, and so many flying `props`."""
@@ -136,5 +180,5 @@ class Stage:
             turn = Path.random(rng, angle * rng.choice([0.1, 0.7]), shot)
             step = Path.random(rng, angle * clear * [0.8, 0.3, 0.8], shot)
             take = replace(take, step=step, turn=turn)
-        chosen = rng.permutation(self._props)[:props].tolist()
-        return replace(take, flights={n: self._flight(rng, take, shot, clear) for n in chosen})
+        chosen = [self._props[number] for number in rng.permutation(len(self._props))[:props]]
+        return replace(take, flights=[self._flight(rng, p, take, shot, clear) for p in chosen])
