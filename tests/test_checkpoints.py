@@ -39,8 +39,8 @@ def begun(tmp_path):
 def later_recipes(monkeypatch):
     for name in ("default", "fast"):
         monkeypatch.setitem(LAYOUTS, name, SMALL)
+    changes = {"steps": 77, "batch": 5, "light": 0.7, "teacher": None}
     for name, recipe in list(RECIPES.items()):
-        changes = {"steps": 77, "batch": 5, "light": 0.7, "teacher": None}
         monkeypatch.setitem(RECIPES, name, replace(recipe, layout=LAYOUTS.get(name), **changes))
 
 
@@ -55,19 +55,19 @@ def test_a_stored_checkpoint_still_resumes():
 
 
 @pytest.mark.parametrize("name", RELEASED)
-@pytest.mark.parametrize("later", [False, True])
-def test_a_named_recipe_means_what_it_meant(request, begun, name, later):
-    if later:
-        request.getfixturevalue("later_recipes")
+def test_a_named_recipe_means_what_it_meant(begun, later_recipes, name):
     path, stored = begun(name)
     assert checkpoint.recipe_of(path, RECIPES[name]) == stored
     assert checkpoint.recipe_of(path, replace(RECIPES[name], steps=9)) == replace(stored, steps=9)
     for key, value in [("seed", 1), ("batch", 3), ("start", "fast")]:
         with pytest.raises(relume.RelumeError, match=f"a run with {key} [^,]*$|with {key} "):
             checkpoint.recipe_of(path, replace(RECIPES[name], **{key: value}))
-    for other in RELEASED.keys() - {name}:
-        with pytest.raises(relume.RelumeError, match="Repeat that run's options"):
-            checkpoint.recipe_of(path, RECIPES[other])
+
+
+def test_another_named_recipe_is_set_aside_with_a_warning(begun, caplog):
+    path, stored = begun("default")
+    assert checkpoint.recipe_of(path, RECIPES["tiny"]) == stored
+    assert "goes on with the recipe that it began with" in caplog.text
 
 
 def test_a_file_that_builds_on_names_means_what_it_meant(tmp_path, begun, later_recipes):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -14,12 +15,12 @@ from torch.optim import Optimizer
 
 from relume.errors import RelumeError
 from relume.files import atomic_write
-from relume.network.layout import Layout
-from relume.training import released_recipes
+from relume.network.layout import Layout, Level
 from relume.training.recipe import LAYOUTS, RECIPES, Recipe
 from relume.weights.load import RETIRED, is_copy, same_version
 
 FORMAT, VERSION = "relume-checkpoint", 6
+_DEFAULT_1 = Layout(tuple(map(Level, (32, 64, 96, 128), (1, 2, 2, 2))), Level(128, 1), patch=2)
 
 
 def save(
@@ -60,18 +61,11 @@ def _opened(path: Path) -> Iterator[Any]:
         raise RelumeError(f"{path} is damaged ({error}). Start afresh with --overwrite.") from error
 
 
-def _as_released(wanted: Recipe, stored: Recipe) -> Iterator[Recipe]:
-    """What the options that give `wanted` may have given in Relume 0.1, for each named recipe.
-
-    A value that a named recipe or layout has today stands for the one that it had then.
-    """
-    for name, layout in released_recipes.LAYOUTS.items():
-        if (wanted.layout, stored.layout) == (LAYOUTS[name], layout):
-            wanted = replace(wanted, layout=layout)
-    for name, then in released_recipes.RECIPES.items():
-        inherited = vars(wanted).items() & vars(RECIPES[name]).items()
-        kept = dict(vars(stored).items() & vars(then).items())
-        yield replace(wanted, **{key: kept[key] for key, _ in inherited if key in kept})
+def _own_keys(recipe: Recipe) -> set[str]:
+    """Those that options or a file have set: where it departs from the nearest named recipe."""
+    departures = (vars(recipe).items() - vars(named).items() for named in RECIPES.values())
+    keys = {key for key, _ in min(departures, key=len)} | {"seed"}
+    return keys - {"layout"} if recipe.layout in LAYOUTS.values() else keys
 
 
 def _without_retired_start(recipe: Recipe) -> Recipe:
@@ -79,34 +73,29 @@ def _without_retired_start(recipe: Recipe) -> Recipe:
     start = same_version(recipe.start or "", "glow-1")
     if start not in RETIRED:
         return recipe
-    layout = released_recipes.DEFAULT_1_LAYOUT if start == "default-1" else None
+    layout = _DEFAULT_1 if start == "default-1" else None
     return replace(recipe, start="default-4", layout=recipe.layout or layout)
 
 
-def _changes(stored: Recipe, wanted: Recipe) -> list[str]:
-    """A model is unchanged if its name once stood for the run's, or if it is a copy of that."""
-    same = {
-        key: then
-        for key in ("start", "teacher")
-        if (then := getattr(stored, key)) and (now := getattr(wanted, key))
-        if same_version(now, then) == then or is_copy(now, then)
-    }
-    return _differences(asdict(stored), asdict(wanted) | same)
-
-
 def recipe_of(path: Path, wanted: Recipe) -> Recipe:
-    """The recipe to go on with, if `wanted` is from the run's own options. The steps may differ."""
+    """The run's own recipe, since named ones change between releases, with any new `steps`."""
     with _opened(path) as file:
         settings = json.loads(file.metadata()["recipe"])
         layout = settings["layout"] and Layout.from_dict(settings["layout"])
         stored = Recipe(**settings | {"layout": layout})
-    readings = [wanted, *_as_released(wanted, stored)]
-    readings += [*map(_without_retired_start, readings)]  # as an earlier resumption stored it
-    wanted = min(readings, key=lambda r: (len(_changes(stored, r)), r.steps != stored.steps))
-    _refuse(path, _changes(stored, wanted))
-    # Stored names have numbers, so `default` goes on meaning what it meant when the run began.
-    names = [name for name in (stored.start, stored.teacher) if name]
-    return _without_retired_start(wanted.pinned({n.rpartition("-")[0]: n for n in names}))
+    own = _own_keys(wanted)
+    for key in ("start", "teacher"):
+        if (then := getattr(stored, key)) and (now := getattr(wanted, key)):
+            wanted = wanted.pinned({now: same_version(now, then)})
+            if is_copy(now, then):
+                stored = stored.pinned({then: now})
+    stored, wanted = _without_retired_start(stored), _without_retired_start(wanted)
+    changed = _differences(asdict(stored), asdict(wanted))
+    _refuse(path, {key: value for key, value in changed.items() if key in own})
+    if changed:
+        note = "%s goes on with the recipe that it began with, which differs in: %s."
+        logging.getLogger("relume").warning(note, path, ", ".join(changed))
+    return stored if changed and "steps" not in own else replace(stored, steps=wanted.steps)
 
 
 def check_recipe(path: Path, wanted: Any) -> None:
@@ -116,15 +105,16 @@ def check_recipe(path: Path, wanted: Any) -> None:
     _refuse(path, _differences(stored, json.loads(json.dumps(asdict(wanted)))))
 
 
-def _differences(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
-    return [f"{k} {v}" for k, v in stored.items() if k != "steps" and v != wanted.get(k)]
+def _differences(stored: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in stored.items() if k != "steps" and v != wanted.get(k)}
 
 
-def _refuse(path: Path, changed: list[str]) -> None:
+def _refuse(path: Path, changed: dict[str, Any]) -> None:
     if changed:
+        settings = ", ".join(f"{key} {value}" for key, value in changed.items())
         raise RelumeError(
-            f"{path} is from a run with {', '.join(changed)}. Repeat that run's options, or start "
-            "afresh with --overwrite."
+            f"{path} is from a run with {settings}. Repeat that run's options, or start afresh "
+            "with --overwrite."
         )
 
 
