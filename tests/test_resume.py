@@ -28,6 +28,7 @@ from support import FIXTURES, relume_command
 import relume
 from relume.jobs.segments import pace
 from relume.network.geometry import Size
+from relume.weights import load, store
 
 PICTURES = shots(9, 5)
 
@@ -329,6 +330,30 @@ def test_a_stored_job_of_version_1_is_finished(tmp_path):
     assert abs(np.subtract(got, wanted, dtype=int)).mean() < 2  # it is from another CPU
     assert times_of(folder / "out.mov") == times_of(folder / "in.mkv")
     assert len(list(folder.iterdir())) == 3
+
+
+def test_a_job_of_the_release_goes_on_with_what_default_meant(tmp_path, monkeypatch):
+    folder = shutil.copytree(FIXTURES / "job-v1-default", tmp_path / "job")
+    (folder / "state").rename(folder / "out" / ".f%04d.png.relume-job")
+    shutil.copy(load.shipped_models()["default-4"], tmp_path)
+    store.save(replace(MODEL, name="default-99"), tmp_path / "default-99.safetensors")
+    monkeypatch.setattr(load, "_SHIPPED", tmp_path)
+    names, reports = (folder / "in" / "f%04d.png", folder / "out" / "f%04d.png"), []
+    result = relume.render_file(*names, resume=True, progress=lambda n, _: reports.append(n))
+    assert (result.model, reports[0]) == ("default-4", 2)
+    for name in ("f0002.png", "f0003.png"):
+        got, wanted = (Image.open(folder / part / name) for part in ("out", "unbroken"))
+        assert abs(np.subtract(got, wanted, dtype=int)).mean() < 0.5  # it is from another CPU
+
+
+def test_a_job_of_a_retired_model_goes_on_with_its_file(video):
+    retired = replace(MODEL, name="default-3")
+    store.save(retired, path := video.root / "fetched.safetensors")
+    video.stop(model=retired)
+    with pytest.raises(relume.RelumeError, match=r"git show 40a68e3:\S*/default-3.safetensors"):
+        video.resume(model="default")
+    assert video.resume(model=path) == 8
+    assert contents(video.folder) == video.unbroken(model=retired)
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from relume.jobs.video_options import VideoOptions
 from relume.media import codecs, images
 from relume.media.patterns import Pattern
 from relume.upscaler.upscaler import UpscalerSource, as_upscaler
+from relume.weights.load import same_version
 
 Span = tuple[float | str | None, float | str | None]
 
@@ -75,12 +76,17 @@ def _plan(
     return plan
 
 
-def _continued(settings: Settings, store: Store) -> Settings:
+def _continued(
+    settings: Settings, model: ModelSource, store: Store
+) -> tuple[Settings, ModelSource]:
+    """With what the defaults, and a name such as `default`, meant when the job began."""
     with contextlib.suppress(OSError):  # which is reported when the folder is locked
         if header := store.read(HEADER):
             controls = identity.continued(settings.controls, header["identity"])
-            return replace(settings, controls=controls)
-    return settings
+            settings = replace(settings, controls=controls)
+            if isinstance(model, str):
+                model = same_version(model, header["model"].partition("+")[0])
+    return settings, model
 
 
 def run_job(
@@ -121,7 +127,7 @@ def run_job(
         guides = [path for path in settings.sources.values() if isinstance(path, Path)]
         check_outputs([target], [source, *guides, *model_files], overwrite=may_exist)
     if resume and in_segments:
-        settings = _continued(plan.settings if plan else settings, store)
+        settings, model = _continued(plan.settings if plan else settings, model, store)
         plan = plan and replace(plan, settings=settings)
     setup = Setup(
         model=as_model(model) if settings.renders else None,
