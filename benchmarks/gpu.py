@@ -1,134 +1,106 @@
-"""Tests and times the Triton engine on a GPU. The exit status is 1 if any result is wrong.
+"""Tests, times and trains on a GPU, from a bare checkout. The exit status is 1 if a step fails.
 
-python benchmarks/gpu.py [--device cuda:1] [--no-compile]
+python benchmarks/gpu.py [STEP...] [--seconds 500 --assets PACK -o NAME.safetensors]
+
+Each step has a process and a time limit of its own, so none can hang or break the others.
 """
 
 import argparse
-import gc
+import importlib
 import logging
+import os
+import signal
+import subprocess
 import sys
-from collections.abc import Callable, Iterator
+import time
 from pathlib import Path
 
-import numpy as np
-import torch
-import triton
+ROOT = Path(__file__).resolve().parents[1]
+sys.path += [str(ROOT / "src"), str(ROOT / "tests")]
 
-import relume
-from relume.bench.subjects import model_for, noise_lanes
-from relume.bench.timing import best_seconds
-from relume.engines.base import FrameInputs
-from relume.engines.triton.check import check
-from relume.engines.triton.engine import TritonEngine
-from relume.frame.triton import TritonPixels, check_pixels
-from relume.network.geometry import Size, field_size
-from relume.weights import records
-
-TESTS = Path(__file__).parents[1] / "tests"
-sys.path.insert(0, str(TESTS))
-from conformance import synthetic  # noqa: E402
-from support import relative_rms  # noqa: E402
-
-HD, UHD = Size(1920, 1080), Size(3840, 2160)
-FRAMES = 20  # in each timing
-VECTORS = [  # name, records, precision, field, stride, tolerance
-    ("float_320x320", synthetic.records, "float", Size(320, 320), 1, 0.01),
-    ("float_384x640", synthetic.records, "float", Size(384, 640), 3, 0.01),
-    ("small_float_320x320", synthetic.small_records, "float", Size(320, 320), 3, 0.01),
-    ("exact_320x320", synthetic.records, "fp8", Size(320, 320), 1, 0.12),
-]
+STEPS = {  # the module, its function, and its seconds
+    "check-training": ("gpu_training", "check", 90),
+    "check-engine": ("gpu_engine", "check_engine", 180),
+    "time-training": ("gpu_training", "measure", 180),
+    "time-engine": ("gpu_engine", "measure", 180),
+    "train": ("gpu_training", "train", 240),  # beyond --seconds, to build the library and tracer
+}
 
 
-def conformance(device: str) -> Iterator[bool]:
-    for name, make, precision, field, stride, tolerance in VECTORS:
-        model = records.decode(make(1))
-        engine = relume.create_engine(model, backend="triton", device=device, precision=precision)
-        lanes = synthetic.features(1, field.height, field.width)
-        want = np.load(TESTS / "conformance" / f"{name}.npz")["head"]
-        # Launched directly, recorded, and replayed.
-        errors = [relative_rms(engine.run(lanes)[::stride, ::stride], want) for _ in range(3)]
-        print(f"{name}, in {precision}: {np.max(errors):.3%} off, of at most {tolerance:.0%}")
-        yield bool(np.max(errors) <= tolerance)
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    add("steps", nargs="*", help=f"of {', '.join(STEPS)}. By default all; train needs --seconds")
+    add("--device", default="cuda", help="cpu rehearses, at tiny sizes in Triton's interpreter")
+    add("--no-compile", action="store_true", help="without torch.compile and training's graphs")
+    add("--patience", type=float, default=1, help="multiplies every time limit")
+    add("--seconds", type=float, default=0, help="of training")
+    add("--assets", type=Path, help="the pack that scenes are made from")
+    add("--from", dest="start", help="the model to time and to train. By default `default`")
+    add("--recipe", help="a name or a file. By default `default`, on 16 crops of 448")
+    add("--seed", type=int, default=0)
+    add("-o", "--output", type=Path, default=Path("trained.safetensors"))
+    add("--in-process", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if unknown := set(options.steps) - set(STEPS):
+        parser.error(f"There is no step {unknown.pop()}. Choose from {', '.join(STEPS)}.")
+    options.steps = options.steps or [name for name in STEPS if name != "train" or options.seconds]
+    if "train" in options.steps and not (options.seconds > 0 and options.assets):
+        parser.error("Training needs --seconds and --assets.")
+    options.rehearsal = options.device == "cpu"
+    tiny = str(ROOT / "tests" / "fixtures" / "model-v1.safetensors")
+    options.start = options.start or (tiny if options.rehearsal else "default")
+    return options
 
 
-def passes_check(model: relume.Model, device: str) -> bool:
-    engine = TritonEngine(model, model.precision, 8, device)
-    try:
-        check(engine, model)
-        check_pixels(TritonPixels(engine))
-    except relume.RelumeError as error:
-        print(f"{model.name} FAILS the first-use check: {error}")
-        return False
-    print(f"{model.name} passes the first-use check")
-    return True
+def work(name: str, options: argparse.Namespace) -> bool:
+    if options.rehearsal:
+        os.environ["TRITON_INTERPRET"] = "1"
+    import torch
+    import triton
+
+    if options.rehearsal:
+        import interpreted
+        import pytest
+
+        interpreted.correct(pytest.MonkeyPatch())
+    elif not torch.cuda.is_available():
+        sys.exit("PyTorch finds no NVIDIA or AMD GPU. Run `relume doctor` to see why.")
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("relume").setLevel(logging.INFO)
+    where = "A rehearsal" if options.rehearsal else torch.cuda.get_device_name(options.device)
+    print(f"{where}, PyTorch {torch.__version__}, Triton {triton.__version__}")
+    module, function, _ = STEPS[name]
+    return getattr(importlib.import_module(module), function)(options)
 
 
-def milliseconds(engine: TritonEngine, work: Callable[[], object]) -> float:
-    """For one of several calls in a row, in the fastest of five such runs."""
-
-    def run() -> None:
-        with engine.home.working("the benchmark"):
-            for _ in range(FRAMES):
-                work()
-        engine.home.wait()
-
-    return 1000 * best_seconds(run, 5) / FRAMES
-
-
-def stream(renderer: relume.Renderer, size: Size) -> Callable[[], object]:
-    """Renders the next frame, with history, from and to tensors."""
-    place = renderer.home.place
-    frame = torch.randint(256, (size.height, size.width, 3), dtype=torch.uint8, device=place)
-    motion = torch.full((size.height, size.width, 2), 0.3, device=place)
-    return lambda: renderer.render(frame, motion=motion)
-
-
-def timings(model: relume.Model, device: str, *, compiled: bool) -> None:
-    renderer = relume.Renderer(model, backend="triton", device=device)
-    engine, place = renderer.engine, renderer.home.place
-    inputs = FrameInputs(torch.rand((HD.height, HD.width, 3), device=place))
-    network = milliseconds(engine, lambda: engine.run_frame(inputs))
-    print(f"{model.name} at {HD}, the network: {network:.2f} ms")
-    print(f"  Renderer.render with history: {milliseconds(engine, stream(renderer, HD)):.2f} ms")
-    if compiled:  # at its fastest: without fp8's roundings, and with BF16 products
-        reference = torch.compile(relume.to_module(model, precision="float").to(place))
-        lanes = torch.tensor(noise_lanes(field_size(model.layout, HD)), device=place)[None]
-        with torch.autocast(place.type, torch.bfloat16):
-            rival = milliseconds(engine, lambda: reference(lanes))
-        print(f"  torch.compile: {rival:.2f} ms, {rival / network:.1f} times as long")
-
-
-def peak_memory(model: relume.Model, device: str) -> None:
-    gc.collect()
-    before = torch.cuda.memory_allocated(device)
-    render = stream(relume.Renderer(model, backend="triton", device=device), UHD)
-    torch.cuda.reset_peak_memory_stats(device)
-    for _ in range(3):
-        render()
-    peak = (torch.cuda.max_memory_allocated(device) - before) / 1e6
-    print(f"{model.name} at {UHD}, with history, the frame and its motion: {peak:.0f} MB")
+def outcome(name: str, limit: float) -> str:
+    command = [sys.executable, "-u", __file__, *sys.argv[1:], "--in-process", name]
+    with subprocess.Popen(command, start_new_session=True) as process:
+        try:
+            return "FAILED" if process.wait(limit) else "passed"
+        except subprocess.TimeoutExpired:
+            return "RAN OUT OF TIME"
+        finally:
+            if process.poll() is None:  # with its compilers and workers
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--device", default="cuda")
-    parser.add_argument("--no-compile", action="store_true", help="skip torch.compile: it is slow")
-    options = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("PyTorch finds no NVIDIA or AMD GPU. Run `relume doctor` to see why.")
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("relume").setLevel(logging.INFO)
-    device, models = options.device, [model_for("default"), model_for("nvidia-71")]
-    gpu = torch.cuda.get_device_name(device)
-    print(f"{gpu}, PyTorch {torch.__version__}, Triton {triton.__version__}")
-    right = all([*(passes_check(model, device) for model in models), *conformance(device)])
-    print("Every result is right." if right else "SOME RESULTS ARE WRONG.")
-    for model in models:
-        peak_memory(model, device)
-    for model in models:
-        timings(model, device, compiled=not options.no_compile)
-    print("The aims for 71 blocks on an H100: 5 ms, 4 times the speed of torch.compile, 1000 MB.")
-    return 0 if right else 1
+    options = parse()
+    if options.in_process:
+        return 0 if work(options.in_process, options) else 1
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    results = []
+    for name in options.steps:
+        print(f"\n== {name}", flush=True)
+        limit = STEPS[name][2] * options.patience + (options.seconds if name == "train" else 0)
+        begun = time.monotonic()
+        results.append((name, outcome(name, limit), time.monotonic() - begun))
+    print()
+    for name, result, seconds in results:
+        print(f"{name}: {result}, after {seconds:.0f} s")
+    return 0 if all(result == "passed" for _, result, _ in results) else 1
 
 
 if __name__ == "__main__":

@@ -86,11 +86,12 @@ def _ffn_backward(
     dx, dskip = torch.empty_like(x), _sums(x, cdiv(count, tiles["TOKENS"]), width)
     arguments = x, dy, w1, w2, skip, dx, dskip, count
     run(*_job(kernels.ffn_backward, (len(dskip),), *arguments, **tiles))
-    tiles |= {"TOKENS": 64, "HIDDEN": 64, "warps": 4 if width <= 128 else 8}
+    tiles |= {"TOKENS": 64, "warps": 4} if width <= 128 else {"TOKENS": 32, "warps": 8}
+    tiles["HIDDEN"] = 64
     strips = 4 * width // tiles["HIDDEN"]
     sums = _sums(x, _parts(cdiv(count, tiles["TOKENS"]), strips, width), 2, 4 * width, width)
-    arguments = x, dy, w1, w2, sums, count
-    run(*_job(kernels.ffn_weight_gradients, (strips, len(sums)), *arguments, **tiles))
+    grid = strips, len(sums)
+    run(*_job(kernels.ffn_weight_gradients, grid, x, dy, w1, w2, sums, count, **tiles))
     inner, outer = sums.sum(0)
     return dx, inner.T, outer, dskip.sum(0)
 
