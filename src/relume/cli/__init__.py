@@ -8,7 +8,19 @@ import sys
 
 from cyclopts import App, CycloptsError, Parameter
 
-from relume.cli import bench, convert, doctor, eval, inspect, pairs, render, studio, train, upscale
+from relume.cli import (
+    bench,
+    convert,
+    doctor,
+    eval,
+    inspect,
+    pairs,
+    render,
+    studio,
+    teach,
+    train,
+    upscale,
+)
 from relume.cli.console import say, show_warnings
 from relume.errors import RelumeError
 
@@ -35,6 +47,7 @@ app.command(convert.convert, sort_key=2)
 app.command(bench.bench, sort_key=3)
 app.command(doctor.doctor, sort_key=3)
 app.command(pairs.pairs, sort_key=4)
+app.command(teach.teach, sort_key=5)
 app.command(train.train, sort_key=5)
 app.command(eval.eval, sort_key=6)
 

@@ -8,10 +8,12 @@ from torch import Tensor, nn
 
 from relume.errors import RelumeError, first_line, require
 
+_EXAMPLES = {"dinov2": "facebook/dinov2-small", "resnet": "microsoft/resnet-50"}
 _DINO_LAYERS = 6  # the early half sees materials and shading, at half the cost
 
 
-def _pretrained(name: str) -> Any:
+def pretrained(name: str, kind: str) -> Any:
+    """A frozen model from the Hugging Face Hub or a folder, whose `model_type` is `kind`."""
     require("train", "transformers")
     import transformers
 
@@ -26,6 +28,8 @@ def _pretrained(name: str) -> Any:
             f"Cannot load {name} ({first_line(error)}). Connect to the Hugging Face Hub "
             "once, or give the path of a folder that holds the model."
         ) from error
+    if model.config.model_type != kind:
+        raise RelumeError(f"{name} is not a {kind} model. Name one, such as {_EXAMPLES[kind]}.")
     return model.eval().requires_grad_(False)
 
 
@@ -39,9 +43,7 @@ class DinoDistance(nn.Module):
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        self.model = _pretrained(name)
-        if self.model.config.model_type != "dinov2":
-            raise RelumeError(f"feature_model is {name}, which is not a DINOv2 model. Name one.")
+        self.model = pretrained(name, "dinov2")
         del self.model.encoder.layer[_DINO_LAYERS:]
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
@@ -55,9 +57,7 @@ class PatchFeatures:
     """A ResNet's second stage: one vector for every 8x8 pixels. No loss uses it."""
 
     def __init__(self, name: str) -> None:
-        self._model = _pretrained(name)
-        if self._model.config.model_type != "resnet":
-            raise RelumeError(f"{name} is not a ResNet. Name one, such as microsoft/resnet-50.")
+        self._model = pretrained(name, "resnet")
         del self._model.encoder.stages[2:]
 
     @torch.inference_mode()

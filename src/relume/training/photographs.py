@@ -101,3 +101,10 @@ def pair(rng: Generator, picture: Array, side: int) -> dict[str, Array]:
         return {"input": target, "target": target}
     flat = _flatten(rng, target.astype(np.float32) / 255)
     return {"input": np.round(np.clip(flat, 0, 1) * 255).astype(np.uint8), "target": target}
+
+
+def crop(rng: Generator, picture: Array, side: int) -> Array:
+    """A random square of the picture, at a random zoom."""
+    cut = min(round(side * np.exp(rng.uniform(0, 0.8))), *picture.shape[:2])
+    y, x = (rng.integers(length - cut + 1) for length in picture.shape[:2])
+    return cv2.resize(picture[y : y + cut, x : x + cut], (side, side), interpolation=cv2.INTER_AREA)

@@ -1,0 +1,49 @@
+"""`relume teach`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter, validators
+
+from relume.cli import console, options
+from relume.engines.cores import usable_cores
+from relume.errors import require
+
+
+def teach(
+    pairs: Path,
+    /,
+    *,
+    output: options.Output,
+    teacher: Annotated[Path | None, Parameter(show_default=False)] = None,
+    gain: Annotated[float, Parameter(validator=validators.Number(gt=0, lte=4))] = 1.5,
+    steps: options.Count = 2400,
+    seed: options.Seed = 0,
+    backbone: str = "facebook/dinov2-small",
+    device: str = "auto",
+    threads: options.Threads = None,
+) -> None:
+    """Train a teacher on pairs, and write its pictures as a new set. Run it again to continue.
+
+    Args:
+        pairs: A folder made by `relume pairs`, or your own. With --teacher it needs only input/.
+        output: The new set's folder, for `relume train`. The teacher goes into it too.
+        teacher: A teacher that is trained already.
+        gain: The targets hold this many times the teacher's edit.
+        steps: Of the teacher's training.
+        seed: Decides its first weights and every batch.
+        backbone: The DINOv2 model that it reads: a Hugging Face name or a folder.
+        device: auto, cpu, or a PyTorch device such as cuda.
+    """
+    require("train", "torch", "transformers")
+    from relume.engines.torch.engine import using_threads
+    from relume.training import distillation, team
+    from relume.training.pairs import PairSet
+    from relume.training.tuning import tuned_cpu
+
+    source, given = teacher or distillation.Lesson(steps, seed, backbone), PairSet.open(pairs)
+    with tuned_cpu(), team.join(device) as peers, using_threads(threads or usable_cores()):
+        distillation.teach(
+            given, output, source, gain=gain, device=peers.device, progress=console.progress
+        )
+    console.say(f"Wrote {output}. Train on it with `relume train {output}`.")
