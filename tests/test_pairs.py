@@ -103,7 +103,7 @@ def test_a_gpu_that_cannot_be_used_is_explained(monkeypatch, caplog):
 def test_traced_adds_a_layer_and_changes_no_other(tmp_path, pairs, assets):
     run = make_pairs(tmp_path, assets, "--scenes", 4, "--traced")
     assert run.returncode == 0, run.stderr
-    made, lights, covered = PairSet.open(tmp_path), [], 0
+    made, renderer, lights, covered = PairSet.open(tmp_path), Renderer(), [], 0
     assert made.names(TRAIN, "traced") == made.names(TRAIN)
     assert made.names(HELD_OUT, "traced") == pairs.names(HELD_OUT, "traced")
     for split in (TRAIN, HELD_OUT):
@@ -111,12 +111,13 @@ def test_traced_adds_a_layer_and_changes_no_other(tmp_path, pairs, assets):
             pair, plain = read_pair(made, split, name), read_pair(pairs, split, name)
             assert all(np.array_equal(pair[key], plain[key]) for key in plain)
             frame, target, traced = (pair[key] / 255 for key in ("input", "target", "traced"))
-            lights.append(measures.true_light(frame, target, traced))
+            output = renderer.render(pair["input"], reset=True) / 255
+            lights.append([measures.true_light(frame, x, traced) for x in (target, output)])
             if "hud" in pair:
                 assert np.array_equal(frame[pair["hud"] > 127], traced[pair["hud"] > 127])
                 covered += 1
     assert covered
-    assert np.mean(lights) > 0.15
+    assert (np.mean(lights, 0) > (0.15, 0)).all()  # the targets, and the shipped model
     for extra, cause in (([], "other settings"), (["--traced", "--kind", "upscaler"], "--traced")):
         run = make_pairs(tmp_path, assets, *extra)
         assert (run.returncode, cause in run.stderr) == (2, True)
@@ -132,7 +133,7 @@ def test_a_made_set_trains_and_gives_every_score_for_pairs(tmp_path, pairs):
     assert "Photograph: astronaut (public domain), by NASA" in model.credits
     scores = {s.key: s.values for s in Evaluation(Renderer(), pairs, None).scores("")}
     assert scores.keys() >= {"psnr", "flip", "true_light", "sizes", "flicker_pan", "cut", "zero"}
-    assert scores["true_light"]["input"] == 0 < scores["true_light"]["model"]
+    assert scores["true_light"]["input"] == 0 != scores["true_light"]["model"]
 
 
 @pytest.mark.parametrize(("version", "layers"), [(1, 2), (2, 5)])

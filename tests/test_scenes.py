@@ -244,6 +244,19 @@ def test_path_tracing_keeps_open_ground_and_darkens_a_crease(library):
     assert picture[SKY] == pytest.approx(0.3, rel=0.01)
 
 
+def test_path_tracing_adds_lamps_up_and_lets_a_wall_hide_them(library):
+    def ground(shoot):
+        (view,) = shoot.views
+        view.look["ambient_up"], view.look["lamp_count"] = 0, 2
+        view.look["lamps"][:2] = [((0, 1, 6), (1, 0, 0), 1e3), ((0, 1, 6), (0, 0.5, 0), 1e3)]
+        light = reference.PathTracer(library, shoot).light(np.random.default_rng(0), view, 16)
+        return light[86:90, 24:40].mean((0, 1))  # 2 metres ahead
+
+    cosine = 1 / np.hypot(4, 1)
+    assert ground(corner(library, wall=False))[:2] == pytest.approx([cosine, cosine / 2], rel=0.08)
+    assert ground(corner(library)).max() < 0.01
+
+
 @pytest.mark.parametrize("samples", [1, 2])
 def test_points_are_shaded_as_a_frame_is(library, tracer, samples):
     shoot = compose(library, 5, size=SIZE, views=3)

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 
-import relume
 from relume.arrays import Array
 from relume.errors import RelumeError, first_line
 from relume.files import checksum
@@ -24,7 +23,7 @@ _SUFFIX = ".dll" if sys.platform == "win32" else ".so"
 
 def _installed(name: str) -> Path | None:
     """An editable install keeps built files apart from this one."""
-    places = (Path(root, "training", "scenes", name) for root in relume.__path__)
+    places = (Path(root, "training", "scenes", name) for root in sys.modules["relume"].__path__)
     return next((place for place in places if place.exists()), None)
 
 

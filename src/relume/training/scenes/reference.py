@@ -25,7 +25,7 @@ from relume.training.scenes.views import Shoot, View
 _BOUNCES = 3
 _FAR = 1e4  # metres
 _SUN_RADIUS = 0.05  # radians
-_UNDER_CEILING = 0.7  # metres
+_LAMP_RADIUS, _UNDER_CEILING = 0.15, 0.7  # metres
 _MOST_CUTOUTS = 16  # that a ray passes through; the next one stops it
 
 
@@ -76,15 +76,12 @@ def _spheres(rng: Generator, points: int, count: int) -> Iterator[Array]:
         yield np.stack([ring * np.cos(angle), y, ring * np.sin(angle)], -1)
 
 
-def _lamplight(look: Array, position: Array, normal: Array) -> Array:
-    """With the game's falloff. A lamp is inside its glowing shape, so nothing shadows it."""
-    light = np.zeros_like(position)
-    for lamp in look["lamps"][: look["lamp_count"]]:
-        offset = lamp["position"] - position
-        squared = _dot(offset, offset)
-        facing = np.maximum(_dot(offset, normal), 0) / np.sqrt(squared + 1e-6)
-        light += facing / (1 + squared / lamp["reach"] ** 2) ** 2 * lamp["colour"]
-    return light
+def _from_lamp(lamp: Array, position: Array, normal: Array) -> Array:
+    """The share of its light that would reach each point, with the game's falloff."""
+    offset = lamp["position"] - position
+    squared = _dot(offset, offset)
+    facing = np.maximum(_dot(offset, normal), 0) / np.sqrt(squared + 1e-6)
+    return facing / (1 + squared / lamp["reach"] ** 2) ** 2
 
 
 class PathTracer:
@@ -116,7 +113,7 @@ class PathTracer:
         self._scene = mi.load_dict({"type": "scene", "mesh": whole})
 
     def _read_materials(self) -> None:
-        """Each face's mean albedo, and its cut-out texture or -1."""
+        """Each face's mean albedo, whether it is a lamp's, and its cut-out texture or -1."""
         tables, geometry = self._library.tables, self._shoot.geometry
         materials = np.concatenate([geometry.materials, tables["model_materials"]])
         part = tables["triangles"]["material"][self._triangle]
@@ -130,6 +127,7 @@ class PathTracer:
         grey = (colour @ LUMA)[:, None]
         colour = (grey + (colour - grey) * materials["saturation"][:, None]) * materials["tint"]
         self._albedo = colour.clip(0.004, 0.92)[number]
+        self._is_lamp = ((materials["emission"] > 0) & (texture < 0))[number]
         self._cutout = np.where(tables["triangles"]["cutout"][self._triangle], texture[number], -1)
 
     def _intersect(self, origin: Array, direction: Array, reach: Array) -> Hits:
@@ -199,6 +197,21 @@ class PathTracer:
         reach = np.clip((top - position[:, 1]) / toward[:, 1], 0, _FAR) * (facing[:, 0] > 0)
         return np.isinf(self.cast(position, toward, reach).distance)[:, None] * facing
 
+    def _lamplight(self, rng: Generator, look: Array, position: Array, normal: Array) -> Array:
+        """From one lamp for each point, chosen by its share of the light."""
+        if not len(lamps := look["lamps"][: look["lamp_count"]]):
+            return np.zeros_like(position)
+        power = lamps["colour"] @ LUMA
+        sums = (np.hstack([_from_lamp(lamp, position, normal) for lamp in lamps]) * power).cumsum(1)
+        total = sums[:, -1:]
+        chosen = (sums < total * rng.random(total.shape, np.float32)).sum(1)
+        offset = lamps["position"][chosen] - position
+        offset += _LAMP_RADIUS * next(_spheres(rng, len(position), 1))
+        reach = np.maximum(np.linalg.norm(offset, axis=1) - _LAMP_RADIUS, 0)
+        hits = self.cast(position, unit(offset), reach)
+        seen = np.isinf(hits.distance) | self._is_lamp[hits.face]  # it lies in its glowing shape
+        return seen[:, None] * total * (lamps["colour"] / power[:, None])[chosen]
+
     def _path(
         self, rng: Generator, look: Array, start: tuple[Array, Array, Array], sphere: Array
     ) -> Array:
@@ -210,7 +223,7 @@ class PathTracer:
             if not len(alive):
                 break
             sun = self._sunlight(rng, look, position, normal) * look["sun_colour"]
-            light[alive] += carried * (sun + _lamplight(look, position, normal))
+            light[alive] += carried * (sun + self._lamplight(rng, look, position, normal))
             landed, hits, position, plane = self._land(position, unit(plane * 1.01 + sphere))
             light[alive[~landed]] += carried[~landed] * sky
             alive, carried = alive[landed], carried[landed] * self._albedo[hits.face]
