@@ -80,7 +80,7 @@ elseif(RELUME_ARM)
   set_source_files_properties(native/cpu.cpp PROPERTIES COMPILE_DEFINITIONS RELUME_ARM)
 endif()
 
-install(TARGETS _kernels LIBRARY DESTINATION relume/engines/native)
+install(TARGETS _kernels LIBRARY DESTINATION relume/backends/cpu)
 
 add_subdirectory(native/exact)
 add_subdirectory(native/learning)

@@ -14,9 +14,9 @@ from long_clip import write_clip
 
 import relume
 from relume.bench.timing import in_fresh_process
-from relume.network.geometry import Size
+from relume.geometry import Size
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "helpers"))
 
 SIZE = Size(960, 540)
 

@@ -6,8 +6,9 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from relume.frame import filters, guided
-from relume.network.geometry import Size
+from relume import resample
+from relume.backends.passes import guided_upsample
+from relume.geometry import Size
 
 
 def decibels(source: Path, scale: float) -> list[float]:
@@ -16,8 +17,8 @@ def decibels(source: Path, scale: float) -> list[float]:
     colour, target = (cv2.imread(str(path)) / np.float32(255) for path in paths)
     size = Size(*colour.shape[1::-1])
     smaller = Size(*(round(side * scale) for side in size))
-    edit, small = (filters.area_mean(picture, smaller) for picture in (target - colour, colour))
-    edits = filters.bilinear(edit, size), guided.enlarged(edit, small, colour, repeats=False)
+    edit, small = (resample.area_mean(picture, smaller) for picture in (target - colour, colour))
+    edits = resample.bilinear(edit, size), guided_upsample(edit, small, colour, repeats=False)
     return [cv2.PSNR((colour + one).clip(0, 1), target, 1) for one in edits]
 
 

@@ -6,11 +6,11 @@ import numpy as np
 
 import relume
 from relume.arrays import Array
-from relume.engines.base import FrameInputs
-from relume.frame.lanes import make_lanes
-from relume.network.geometry import Size
-from relume.network.layout import NVIDIA_71
-from relume.weights.stand_in import stand_in
+from relume.backends.base import FrameInputs
+from relume.backends.passes import make_input
+from relume.geometry import Size
+from relume.models.renderer.layout import NVIDIA_71
+from relume.models.renderer.model import stand_in
 
 
 def timed(engine: relume.Engine, lanes: Array) -> tuple[float, float]:
@@ -23,7 +23,7 @@ def timed(engine: relume.Engine, lanes: Array) -> tuple[float, float]:
 def main() -> None:
     model, field = stand_in(NVIDIA_71), Size(320, 320)
     colour = np.random.default_rng(0).random((field.height, field.width, 3), np.float32)
-    lanes = make_lanes(FrameInputs(colour), field)
+    lanes = make_input(FrameInputs(colour), field)
     best = {}
     for precision, repeats in (("fp8", 5), ("exact", 1), ("exact-blackwell", 1)):
         engine = relume.create_engine(model, precision=precision)

@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-sys.path += [str(ROOT / "src"), str(ROOT / "tests")]
+sys.path += [str(ROOT / "src"), str(ROOT / "tests"), str(ROOT / "tests" / "helpers")]
 
 STEPS = {  # the module, its function, and its seconds
     "check-training": ("gpu_training", "check", 90),

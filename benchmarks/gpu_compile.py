@@ -11,11 +11,11 @@ import re
 import sys
 from pathlib import Path
 
+from relume.backends.triton.launch import TESTED
+from relume.backends.triton.tuning import candidates
 from relume.bench.subjects import model_for
-from relume.engines.triton.targets import TESTED
-from relume.engines.triton.tiles import candidates
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "helpers"))
 import offline_gpu
 
 

@@ -11,13 +11,14 @@ import torch
 from conformance import synthetic
 
 import relume
+from relume.backends.base import FrameInputs
+from relume.backends.triton.check import check, relative_error
+from relume.backends.triton.engine import TritonEngine
+from relume.backends.triton.passes import TritonPasses, check_passes
 from relume.bench.subjects import model_for, noise_lanes
-from relume.engines.base import FrameInputs
-from relume.engines.triton.check import check, relative_error
-from relume.engines.triton.engine import TritonEngine
-from relume.frame.triton import TritonPixels, check_pixels
-from relume.network.geometry import Size, field_size
-from relume.weights import records
+from relume.geometry import Size
+from relume.models.importers import records
+from relume.models.renderer.plan import padded_size
 
 HD, UHD = Size(1920, 1080), Size(3840, 2160)
 FRAMES = 20  # in each timing
@@ -46,7 +47,7 @@ def passes_check(model: relume.Model, device: str) -> bool:
     engine = TritonEngine(model, model.precision, 8, device)
     try:
         check(engine, model)
-        check_pixels(TritonPixels(engine))
+        check_passes(TritonPasses(engine))
     except relume.RelumeError as error:
         print(f"{model.name} FAILS the first-use check: {error}")
         return False
@@ -58,17 +59,17 @@ def milliseconds(engine: TritonEngine, work: Callable[[], object], frames: int) 
     """For one of several calls in a row, in the fastest of six such runs."""
 
     def run() -> None:
-        with engine.home.working("the benchmark"):
+        with engine.context.working("the benchmark"):
             for _ in range(frames):
                 work()
-        engine.home.wait()
+        engine.context.wait()
 
     return 1000 * min(timeit.repeat(run, number=1, repeat=6)) / frames
 
 
 def stream(renderer: relume.Renderer, size: Size) -> Callable[[], object]:
     """Renders the next frame, with history, from and to tensors."""
-    place = renderer.home.place
+    place = renderer.context.device
     frame = torch.randint(256, (size.height, size.width, 3), dtype=torch.uint8, device=place)
     motion = torch.full((size.height, size.width, 2), 0.3, device=place)
     return lambda: renderer.render(frame, motion=motion, controls=relume.Controls(scale=1))
@@ -76,7 +77,7 @@ def stream(renderer: relume.Renderer, size: Size) -> Callable[[], object]:
 
 def timings(model: relume.Model, device: str, size: Size, frames: int, *, compiled: bool) -> None:
     renderer = relume.Renderer(model, backend="triton", device=device)
-    engine, place = renderer.engine, renderer.home.place
+    engine, place = renderer.engine, renderer.context.device
     inputs = FrameInputs(torch.rand((size.height, size.width, 3), device=place))
     network = milliseconds(engine, lambda: engine.run_frame(inputs), frames)
     print(f"{model.name} at {size}, the network: {network:.2f} ms")
@@ -84,7 +85,7 @@ def timings(model: relume.Model, device: str, size: Size, frames: int, *, compil
     print(f"  Renderer.render with history: {whole:.2f} ms")
     if compiled:  # at its fastest: without fp8's roundings, and with BF16 products
         reference = torch.compile(relume.to_module(model, precision="float").to(place))
-        lanes = torch.tensor(noise_lanes(field_size(model.layout, size)), device=place)[None]
+        lanes = torch.tensor(noise_lanes(padded_size(model.layout, size)), device=place)[None]
         with torch.autocast(place.type, torch.bfloat16):
             rival = milliseconds(engine, lambda: reference(lanes), frames)
         print(f"  torch.compile: {rival:.2f} ms, {rival / network:.1f} times as long")

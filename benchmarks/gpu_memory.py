@@ -10,10 +10,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import relume
+from relume.backends.triton import engine, tuning
+from relume.backends.triton.launch import TESTED, Launch
 from relume.bench.subjects import model_for
-from relume.engines.triton import engine, tuning
-from relume.engines.triton.launch import Launch
-from relume.engines.triton.targets import TESTED
 
 HEIGHT, WIDTH = 2160, 3840
 

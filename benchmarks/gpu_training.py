@@ -15,10 +15,11 @@ from numpy.random import Generator
 from torch import Tensor
 
 import relume
-from relume.engines.cores import usable_cores
-from relume.engines.torch.network import BlockModule
-from relume.engines.triton.check import relative_error
-from relume.network.layout import Layout
+from relume.backends.torch.renderer import BlockModule
+from relume.backends.triton.check import relative_error
+from relume.models import store
+from relume.models.renderer.layout import Layout
+from relume.system import usable_cores
 from relume.training import fused, live, loop, parameters, recurrence, team
 from relume.training.fused import triton
 from relume.training.live_samples import LiveSampler, lanes_of
@@ -28,7 +29,6 @@ from relume.training.run import Run
 from relume.training.scenes.library import Library
 from relume.training.scenes.tracer import Tracer
 from relume.training.scenes.views import compose
-from relume.weights import store
 
 WHOLE_TOLERANCE = 0.1  # BF16 takes the products between levels, in the kernels' network too
 

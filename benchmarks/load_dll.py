@@ -7,9 +7,10 @@ from pathlib import Path
 
 import relume
 from relume.bench.timing import best_seconds
-from relume.weights.container import file_sha256
+from relume.models.importers.container import file_sha256
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "helpers"))
 from conformance import synthetic
 from containers import frame_records, make_dll
 

@@ -7,7 +7,7 @@ import av
 import numpy as np
 
 from relume.bench.subjects import moving_frames
-from relume.network.geometry import Size
+from relume.geometry import Size
 
 RATE, SHOT = 30, 48
 

@@ -8,7 +8,7 @@ from PIL import Image
 import relume
 from relume.bench.subjects import moving_frames
 from relume.bench.timing import in_fresh_process, peak_megabytes
-from relume.network.geometry import Size
+from relume.geometry import Size
 
 SMALL, LARGE = Size(64, 48), Size(8000, 6000)
 

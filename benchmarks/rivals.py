@@ -11,13 +11,14 @@ import relume
 from relume.arrays import Array
 from relume.bench.subjects import model_for, noise_lanes
 from relume.bench.timing import best_seconds
-from relume.network.geometry import Size, field_size
+from relume.geometry import Size
+from relume.models.renderer.plan import padded_size
 
 Variants = Iterator[tuple[str, Callable[[], Array]]]  # by precision
 
 
 def _onnx(model: relume.Model) -> bytes:
-    from relume.weights.onnx.export import to_onnx
+    from relume.models.onnx import to_onnx
 
     return to_onnx(model, "float")
 
@@ -25,8 +26,8 @@ def _onnx(model: relume.Model) -> bytes:
 def _torch_compile(model: relume.Model, lanes: Array, threads: int) -> Variants:
     import torch
 
-    from relume.engines.torch.engine import cpu_has_bf16
-    from relume.engines.torch.network import Network
+    from relume.backends.torch.engine import cpu_has_bf16
+    from relume.backends.torch.renderer import Network
 
     torch.set_num_threads(threads)
     network = Network.from_model(model, "float").eval().requires_grad_(False)
@@ -86,7 +87,7 @@ def time_rival(
 ) -> tuple[float, str]:
     """Its seconds in its fastest precision, and that precision. Its answer must be ours."""
     model = model_for(source)
-    lanes = noise_lanes(field_size(model.layout, size))
+    lanes = noise_lanes(padded_size(model.layout, size))
     want = relume.create_engine(model, backend="native", precision="float").run(lanes)
     timings = []
     for precision, run in RIVALS[rival][0](model, lanes, threads):

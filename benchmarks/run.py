@@ -13,10 +13,10 @@ from unittest import mock
 import rivals
 import whole_frames
 
+from relume.backends.cpu import _kernels
 from relume.bench.timing import in_fresh_process, numpy_rate, product_rate, time_engine
-from relume.engines.cores import usable_cores
-from relume.engines.native import _kernels
-from relume.network.geometry import Size
+from relume.geometry import Size
+from relume.system import usable_cores
 
 HD, FULL_HD, UHD = Size(1280, 720), Size(1920, 1080), Size(3840, 2160)
 Rows = Iterator[tuple[str, str, str]]  # what is measured, the figure, and what it was made from

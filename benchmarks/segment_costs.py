@@ -13,13 +13,13 @@ from unittest import mock
 from long_clip import write_clip
 
 import relume
+from relume.geometry import Size
 from relume.jobs.segments import orders
 from relume.jobs.segments.crews import Crew
 from relume.jobs.segments.store import Store
 from relume.jobs.segments.worker import Worker
 from relume.jobs.video import Clip
 from relume.media.video.writer import VideoWriter
-from relume.network.geometry import Size
 
 SIZE, FRAMES = Size(1920, 1080), 24
 spent: dict[str, float] = defaultdict(float)

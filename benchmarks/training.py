@@ -7,9 +7,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from relume.backends.torch.renderer import Network
 from relume.bench.timing import best_seconds
-from relume.engines.torch.network import Network
-from relume.network.layout import LANES
+from relume.models.renderer.layout import INPUT_CHANNELS
 from relume.training.fused.native import FusedBlock
 from relume.training.parameters import trainable_network
 from relume.training.recipe import LAYOUTS, RECIPES
@@ -23,7 +23,7 @@ def both_passes(network: Callable[[Tensor], Tensor], lanes: Tensor) -> None:
 def main() -> None:
     torch.set_num_threads(1)
     recipe, layout = RECIPES["default"], LAYOUTS["default"]
-    lanes = 0.05 * torch.randn(recipe.batch, recipe.crop, recipe.crop, LANES)
+    lanes = 0.05 * torch.randn(recipe.batch, recipe.crop, recipe.crop, INPUT_CHANNELS)
     plain: Network = trainable_network(layout, None, fp8=False)
     networks: dict[str, Callable[[Tensor], Tensor]] = {
         "kernels": trainable_network(layout, None, fp8=False, module=FusedBlock),

@@ -10,6 +10,7 @@ from unittest import mock
 import numpy as np
 
 from relume.arrays import Array
+from relume.backends.cpu.upscaler import CpuUpscalerEngine
 from relume.bench.subjects import camera_step, moving_frames
 from relume.bench.timing import (
     best_seconds,
@@ -17,13 +18,12 @@ from relume.bench.timing import (
     peak_megabytes,
     product_rate,
 )
-from relume.engines.cores import usable_cores
-from relume.network.geometry import Size, round_up
-from relume.upscaler.layout import FIELD, Layout
-from relume.upscaler.native.engine import NativeEngine
-from relume.upscaler.report import macs_per_pixel
-from relume.upscaler.stand_in import stand_in
-from relume.upscaler.store import load_upscaler
+from relume.geometry import Size, round_up
+from relume.models.registry import as_upscaler
+from relume.models.report import macs_per_pixel
+from relume.models.upscaler.layout import PAD_MULTIPLE, Layout
+from relume.models.upscaler.model import stand_in
+from relume.system import usable_cores
 
 STREAMS = {
     "video": "display colour and motion",
@@ -34,7 +34,7 @@ STREAMS = {
 
 def network_macs(layout: Layout, size: Size) -> float:
     """Those of the U-Net's matrices and attention. The residual counts as the rest of the frame."""
-    field = Size(*(round_up(side, FIELD) for side in size))
+    field = Size(*(round_up(side, PAD_MULTIPLE) for side in size))
     return field.area * macs_per_pixel(replace(layout, residual=False))
 
 
@@ -61,8 +61,8 @@ def time_stream(
     source: str | None, kind: str, size: Size, factor: float, threads: int, repeats: int
 ) -> tuple[float, float, float, float, float | None]:
     """A frame's seconds, the network's, its GMAC/s, the median of their ratio, and the peak."""
-    model = load_upscaler(source) if source else stand_in(Layout(residual=True))
-    engine, frames = NativeEngine(model, threads), itertools.cycle(list(_frames(kind, size)))
+    model = as_upscaler(source) if source else stand_in(Layout(residual=True))
+    engine, frames = CpuUpscalerEngine(model, threads), itertools.cycle(list(_frames(kind, size)))
     height, width = (2 * round(side * factor / 2) for side in size[::-1])
     run_network, inner = engine.run_network, []
 

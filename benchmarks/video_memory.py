@@ -7,8 +7,8 @@ from long_clip import write_clip
 
 import relume
 from relume.bench.timing import in_fresh_process, peak_megabytes
+from relume.geometry import Size
 from relume.jobs.segments import pace
-from relume.network.geometry import Size
 
 SIZE, FRAMES = Size(640, 360), 150
 

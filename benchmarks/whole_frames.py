@@ -13,14 +13,15 @@ import numpy as np
 
 import relume
 from relume.arrays import Array
+from relume.backends.cpu.renderer import CpuPasses
 from relume.bench.subjects import camera_step, model_for, moving_frames, noise_lanes
 from relume.bench.timing import best_seconds, peak_megabytes
-from relume.frame.native import NativePixels
-from relume.network.geometry import Size, field_size
+from relume.geometry import Size
+from relume.models.renderer.plan import padded_size
 
 
 def _network(engine: relume.Engine, size: Size):
-    lanes = noise_lanes(field_size(engine.layout, size))
+    lanes = noise_lanes(padded_size(engine.layout, size))
     return lambda: engine.run(lanes)
 
 
@@ -76,7 +77,7 @@ def scale_ratios(model: str, threads: int, repeats: int) -> tuple[float, float]:
     """At 3840x2160: the guided filter over `engine.run`, and a still over one of 1920x1080."""
     small, large = (next(moving_frames(Size(1920 * n, 1080 * n), 1)) for n in (1, 2))
     renderer = relume.Renderer(model, backend="native", threads=threads)
-    pixels = NativePixels(renderer.engine)
+    pixels = CpuPasses(renderer.engine)
     guide, colour = pixels.to_colour(small), pixels.to_colour(large)
     works = {
         "network": _network(renderer.engine, Size(1920, 1080)),

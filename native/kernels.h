@@ -52,7 +52,7 @@ struct Block {
 
 enum class MaskBlend { none, mean, least, greatest };
 
-// What the lanes are made from: the twin of relume.engines.base.FrameInputs.
+// What the lanes are made from: the twin of relume.backends.base.FrameInputs.
 struct Frame {
   const float *colour, *history, *confidence, *mask;
   int width, height;

@@ -5,7 +5,7 @@ from conformance import synthetic
 from hypothesis import settings
 from support import INSTRUCTION_SETS
 
-from relume.weights import records
+from relume.models.importers import records
 
 # Tests run alike on every machine: on the CPU, with Triton in its interpreter. Triton reads this
 # when it is first imported, which PyTorch may do at any time.
@@ -20,7 +20,7 @@ settings.load_profile("relume")
 @pytest.fixture(scope="session", autouse=True)
 def no_gpu():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("relume.engines.choice.find_gpu", lambda: None)
+        patch.setattr("relume.backends.select.find_gpu", lambda: None)
         yield
 
 

@@ -19,4 +19,4 @@ if(RELUME_X86)
   target_compile_definitions(_exact PRIVATE RELUME_X86)
 endif()
 
-install(TARGETS _exact LIBRARY DESTINATION relume/engines/exact)
+install(TARGETS _exact LIBRARY DESTINATION relume/backends/exact)

@@ -7,4 +7,4 @@ if(MSVC)
 endif()
 target_compile_options(_operations PRIVATE ${options})
 
-install(TARGETS _operations LIBRARY DESTINATION relume/training/upscaling/fused)
+install(TARGETS _operations LIBRARY DESTINATION relume/training/fused)

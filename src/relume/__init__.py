@@ -1,19 +1,18 @@
 """Relume: an open neural renderer. Only the names in `__all__` are public."""
 
-from relume.engines import create_engine
-from relume.engines.base import Engine
-from relume.engines.module import to_module
+from relume.backends.base import Engine
+from relume.backends.select import create_engine, to_module
 from relume.errors import RelumeError
-from relume.frame.blocks import block_outputs
-from relume.frame.controls import Controls
-from relume.frame.presets import load_preset, save_preset
-from relume.frame.renderer import Renderer
 from relume.jobs.dispatch import Result
 from relume.jobs.render import render_file
 from relume.jobs.upscale import upscale_file
-from relume.upscaler.upscaler import Upscaler
-from relume.weights.load import load_model
-from relume.weights.model import Model
+from relume.models.base import Model
+from relume.models.registry import load_model
+from relume.pipeline.blocks import block_outputs
+from relume.pipeline.controls import Controls
+from relume.pipeline.presets import load_preset, save_preset
+from relume.pipeline.renderer import Renderer
+from relume.pipeline.upscaler import Upscaler
 
 __all__ = [
     "Controls",

@@ -32,8 +32,8 @@ with_package() {
   PYTHONPATH=$work/site:$packages "${launcher[@]}" "$python" -S "$@"
 }
 
-# Runs tests/awkward_frames.py on it, with the named sets or else all.
+# Runs tests/helpers/awkward_frames.py on it, with the named sets or else all.
 check_package() {
-  with_package "$repo/tests/awkward_frames.py" "$@"
+  with_package "$repo/tests/helpers/awkward_frames.py" "$@"
 }
 launcher=(env)

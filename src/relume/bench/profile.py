@@ -7,15 +7,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from relume.backends.base import FrameInputs
+from relume.backends.cpu import _kernels
+from relume.backends.cpu.renderer import CpuEngine, CpuPasses
 from relume.bench.subjects import model_for, moving_frames
 from relume.bench.timing import best_seconds
-from relume.engines.base import FrameInputs
-from relume.engines.native import _kernels
-from relume.engines.native.engine import NativeEngine
-from relume.frame.native import NativePixels
-from relume.network.geometry import Size, field_size
-from relume.network.layout import HEAD_VALUES
-from relume.network.plan import Plan, make_plan
+from relume.geometry import Size
+from relume.models.renderer.layout import HEAD_VALUES
+from relume.models.renderer.plan import Plan, make_plan, padded_size
 
 
 @dataclass(frozen=True)
@@ -26,12 +25,10 @@ class Stage:
     gmacs: float | None  # None for those, which memory bounds and not arithmetic
 
 
-def _block_seconds(
-    engine: NativeEngine, plan: Plan, inputs: FrameInputs, repeats: int
-) -> list[float]:
+def _block_seconds(engine: CpuEngine, plan: Plan, inputs: FrameInputs, repeats: int) -> list[float]:
     """The fastest of each block over whole frames, so that caches are as a frame leaves them."""
     buffers, frame = engine.make_buffers(plan), _kernels.Frame(**vars(inputs))
-    head = np.empty((plan.field.height, plan.field.width, HEAD_VALUES), np.float32)
+    head = np.empty((plan.size.height, plan.size.width, HEAD_VALUES), np.float32)
     seconds = np.empty((repeats + 1, len(plan.blocks)))
     for times, block in itertools.product(seconds, plan.blocks):
         started = time.perf_counter()
@@ -62,14 +59,14 @@ def _network_stages(plan: Plan, seconds: list[float]) -> list[Stage]:
 def stages_of(source: str, size: Size, threads: int, repeats: int) -> list[Stage]:
     """The network's stages, then the steps around it, for a frame with estimated motion."""
     model = model_for(source)
-    engine = NativeEngine(model, model.precision, threads)
-    pixels, frames = NativePixels(engine), list(moving_frames(size, 2))
+    engine = CpuEngine(model, model.precision, threads)
+    pixels, frames = CpuPasses(engine), list(moving_frames(size, 2))
     previous, current = map(pixels.to_colour, frames)
     inputs = FrameInputs(current, previous)
     vectors = np.zeros((size.height, size.width, 2), np.float32)
     if motion := pixels.estimate_motion(previous, current):
         vectors, inputs = motion.vectors, replace(inputs, confidence=motion.confidence)
-    plan = make_plan(model.layout, field_size(model.layout, size))
+    plan = make_plan(model.layout, padded_size(model.layout, size))
     stages = _network_stages(plan, _block_seconds(engine, plan, inputs, repeats))
     head = np.ones((size.height, size.width, HEAD_VALUES), np.float32)
     pairs = itertools.cycle([(current, previous), (previous, current)])  # as in a stream

@@ -5,28 +5,27 @@ from collections.abc import Iterator
 import numpy as np
 
 from relume.arrays import Array
-from relume.engines.base import FrameInputs
-from relume.frame.lanes import make_lanes
-from relume.network.geometry import Size
-from relume.weights.load import load_model
-from relume.weights.model import Model
-from relume.weights.records import NETWORKS
-from relume.weights.stand_in import stand_in
+from relume.backends.base import FrameInputs
+from relume.backends.passes import make_input
+from relume.geometry import Size
+from relume.models.importers.container import NETWORKS
+from relume.models.registry import as_renderer
+from relume.models.renderer.model import RendererModel, stand_in
 
 _PATCH = Size(128, 128)
 
 
-def model_for(source: str) -> Model:
+def model_for(source: str) -> RendererModel:
     """The names of NVIDIA's networks mean stand-in weights."""
     if source in NETWORKS:
         return stand_in(NETWORKS[source], f"{source} (stand-in)")
-    return load_model(source)
+    return as_renderer(source)
 
 
 def noise_lanes(field: Size) -> Array:
     """One patch, repeated: the network's time does not depend on the picture."""
     colour = np.random.default_rng(0).random((*_PATCH, 3), np.float32)
-    patch = make_lanes(FrameInputs(colour), _PATCH)
+    patch = make_input(FrameInputs(colour), _PATCH)
     rows, columns = np.ogrid[: field.height, : field.width]
     return patch[rows % _PATCH.height, columns % _PATCH.width]
 

@@ -13,12 +13,12 @@ from typing import TypeVar
 
 import numpy as np
 
+from relume.backends.cpu.renderer import CpuEngine
+from relume.backends.select import create_engine
 from relume.bench.subjects import model_for, noise_lanes
-from relume.engines import create_engine
-from relume.engines.native.engine import NativeEngine
 from relume.errors import RelumeError, is_installed
-from relume.network.geometry import Size, field_size
-from relume.network.plan import make_plan
+from relume.geometry import Size
+from relume.models.renderer.plan import make_plan, padded_size
 
 T = TypeVar("T")
 _PRODUCT_SHAPE, _PRODUCT_GMACS = (2048, 2048), 2048**3 / 1e9
@@ -76,7 +76,7 @@ def product_rate(threads: int) -> Product:
         )
     import torch
 
-    from relume.engines.torch.engine import cpu_has_bf16
+    from relume.backends.torch.engine import cpu_has_bf16
 
     torch.set_num_threads(threads)
     kind, dtype = ("BF16", torch.bfloat16) if cpu_has_bf16() else ("FP32", torch.float32)
@@ -99,9 +99,9 @@ def time_engine(source: str, backend: str, size: Size, threads: int, repeats: in
     """`engine.run` on one frame."""
     model = model_for(source)
     engine = create_engine(model, backend=backend, device="cpu", threads=threads)
-    field = field_size(model.layout, size)
+    field = padded_size(model.layout, size)
     lanes = noise_lanes(field)
     seconds = best_seconds(lambda: engine.run(lanes), repeats)
     rate = make_plan(model.layout, field).macs() / seconds / 1e9
-    backend = f"native {engine.isa.name}" if isinstance(engine, NativeEngine) else backend
+    backend = f"native {engine.isa.name}" if isinstance(engine, CpuEngine) else backend
     return Timing(model.name, backend, engine.precision, str(size), seconds, rate, peak_megabytes())

@@ -8,8 +8,8 @@ from cyclopts import Parameter
 
 from relume.cli import console, options
 from relume.cli.text import parse_size
-from relume.engines.cores import usable_cores
 from relume.errors import is_installed
+from relume.system import usable_cores
 
 
 def bench(

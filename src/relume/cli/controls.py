@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from relume.frame.controls import Controls, EditFilter, MaskBlend, Rect, Scale
+from relume.pipeline.controls import Controls, EditFilter, MaskBlend, Rect, Scale
 
 
 @Parameter(name="*", group="Controls", show_default=False)
@@ -70,6 +70,6 @@ class ControlFlags:
         given = {name: value for name, value in vars(self).items() if value is not None}
         if "preset" not in given:
             return Controls(**given)
-        from relume.frame.presets import load_preset
+        from relume.pipeline.presets import load_preset
 
         return dataclasses.replace(load_preset(given.pop("preset")), **given)

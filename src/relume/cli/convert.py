@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 from relume.cli import console, options
-from relume.weights.convert import Form, convert_weights
+from relume.models.convert import Form, convert_weights
 
 
 def convert(

@@ -9,7 +9,7 @@ from cyclopts import Parameter
 
 from relume.cli import console, options
 from relume.files import atomic_write, check_outputs
-from relume.frame.renderer import Renderer
+from relume.pipeline.renderer import Renderer
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -39,9 +39,9 @@ def _on_pairs(
 
 
 def _on_clips(folder: Path, model: str, frames: Path | None, threads: int | None) -> _Result:
+    from relume.pipeline.upscaler import Upscaler
     from relume.training.upscaling.clips import ClipSet
     from relume.training.upscaling.evaluation.scores import FACTOR, ClipEvaluation, table
-    from relume.upscaler.upscaler import Upscaler
 
     evaluation = ClipEvaluation(ClipSet.open(folder), frames)
     upscaler = Upscaler("upscaler" if model == "default" else model, factor=FACTOR, threads=threads)

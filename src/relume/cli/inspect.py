@@ -7,7 +7,7 @@ from typing import Any
 
 from relume.cli import options
 from relume.cli.text import parse_size, printable
-from relume.weights.load import open_container
+from relume.models.registry import open_container
 
 _CONTAINERS = {
     "relume": "a Relume model",
@@ -113,15 +113,13 @@ def inspect(weights: str, /, *, size: str = "1920x1080", as_json: options.Json =
             name or file.
         size: The frame size for which grids and work are given.
     """
-    from relume.upscaler import report as upscalers
-    from relume.weights.report import describe
+    from relume.models.report import describe
 
     frame = parse_size(size)
-    if path := upscalers.located(weights):
-        report = upscalers.describe(path, frame)
+    report = describe(open_container(weights), frame)
+    if report["container"] == "relume-upscaler":
         facts, tables = _upscaler_facts(report), [_stage_rows(report)]
     else:
-        report = describe(open_container(weights), frame)
         facts, tables = _facts(report), [_block_rows(report), _shape_rows(report)]
     if as_json:
         print(json.dumps(report))

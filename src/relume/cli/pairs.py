@@ -8,9 +8,9 @@ from typing import Annotated, Literal
 from cyclopts import Parameter, validators
 
 from relume.cli import console, options
-from relume.engines.cores import usable_cores
 from relume.errors import RelumeError, require
 from relume.jobs.cluster import on_every_core
+from relume.system import usable_cores
 
 _SIDES = validators.Number(gte=32, lte=2048)
 _DEFAULTS = {"renderer": (500, 4, 512), "upscaler": (60, 4, 64)}  # scenes, views, size

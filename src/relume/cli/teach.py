@@ -6,8 +6,8 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 
 from relume.cli import console, options
-from relume.engines.cores import usable_cores
 from relume.errors import require
+from relume.system import usable_cores
 
 
 def teach(
@@ -36,7 +36,7 @@ def teach(
         device: auto, cpu, or a PyTorch device such as cuda.
     """
     require("train", "torch", "transformers")
-    from relume.engines.torch.engine import using_threads
+    from relume.backends.torch.device import using_threads
     from relume.training import distillation, team
     from relume.training.pairs import PairSet
     from relume.training.tuning import tuned_cpu

@@ -3,8 +3,8 @@
 import re
 
 from relume.errors import RelumeError
+from relume.geometry import Size
 from relume.limits import check_size
-from relume.network.geometry import Size
 
 
 def parse_size(text: str) -> Size:

@@ -9,9 +9,9 @@ from typing import Annotated, Any, NamedTuple
 from cyclopts import Parameter, validators
 
 from relume.cli import console, options
-from relume.engines.cores import usable_cores
 from relume.errors import RelumeError, require
 from relume.files import check_output
+from relume.system import usable_cores
 
 _MINUTES = validators.Number(gt=0, lte=10**7)
 _SHARE = validators.Number(gt=0, lte=1)
@@ -38,8 +38,8 @@ def _library(paths: dict[str, Path | None], variety: float, workers: int) -> Any
 
 
 def _renderer(open_data: Callable[[], Any], eager: bool, minutes: float | None) -> _Kind:
+    from relume.models.store import save
     from relume.training.recipe_file import load_recipe
-    from relume.weights.store import save
 
     def run(*arguments: Any, **keywords: Any) -> Any:
         from relume.training import loop
@@ -52,8 +52,8 @@ def _renderer(open_data: Callable[[], Any], eager: bool, minutes: float | None) 
 
 def _upscaler(folders: tuple[Path, ...]) -> _Kind:
     require("torch", "torch")
+    from relume.models.store import save
     from relume.training.upscaling import clips, recipe, run
-    from relume.upscaler.store import save
 
     return _Kind(recipe.load_recipe, lambda: [*map(clips.ClipSet.open, folders)], run.train, save)
 
@@ -146,7 +146,7 @@ def train(
         console.say(f"There is no {state} to resume, so training starts afresh.")
     data = kind.open_data()
     require("torch", "torch")
-    from relume.engines.torch.engine import using_threads
+    from relume.backends.torch.device import using_threads
     from relume.training import team
     from relume.training.tuning import tuned_cpu
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from relume.errors import RelumeError
 from relume.files import checksum, sync
+from relume.geometry import Size
 from relume.jobs.guides import path_for
 from relume.jobs.networks import Networks
 from relume.jobs.overlap import Peeking, ahead, behind
@@ -24,7 +25,6 @@ from relume.jobs.setup import How, Progress, Ran
 from relume.media import formats, images
 from relume.media.patterns import Pattern
 from relume.media.picture import Request
-from relume.network.geometry import Size
 
 _AT_ONCE = 3  # one being read, one rendered and one written
 _HOPELESS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)  # later files would fail too

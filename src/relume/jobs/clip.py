@@ -8,6 +8,7 @@ from pathlib import Path
 
 from relume.errors import RelumeError
 from relume.files import check_output, sync
+from relume.geometry import Size
 from relume.jobs.segments.identity import digest
 from relume.jobs.segments.job import Written
 from relume.jobs.segments.run import Run, running
@@ -21,8 +22,7 @@ from relume.media.display import Viewing
 from relume.media.video import encoding, pieces
 from relume.media.video.reader import VideoReader
 from relume.media.video.writer import VideoWriter
-from relume.network.geometry import Size
-from relume.upscaler.checks import checked_size
+from relume.pipeline.upscaler import checked_size
 
 _log = logging.getLogger("relume")
 

@@ -6,10 +6,8 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from relume.engines import ModelSource, as_model
 from relume.errors import RelumeError
 from relume.files import check_outputs
-from relume.frame.controls import Scale
 from relume.jobs.batch import check_failures, render_alone, render_batch
 from relume.jobs.folder import plan_folder
 from relume.jobs.names import Name, path_of
@@ -21,8 +19,8 @@ from relume.jobs.setup import How, Progress, Setup
 from relume.jobs.video_options import VideoOptions
 from relume.media import codecs, images
 from relume.media.patterns import Pattern
-from relume.upscaler.upscaler import UpscalerSource, as_upscaler
-from relume.weights.load import same_version
+from relume.models.registry import ModelSource, as_model, as_upscaler, same_version
+from relume.pipeline.controls import Scale
 
 Span = tuple[float | str | None, float | str | None]
 
@@ -97,7 +95,7 @@ def run_job(
     span: Span,
     *,
     model: ModelSource = "default",
-    upscaler: UpscalerSource,
+    upscaler: ModelSource,
     precision: str | None = None,
     seed: int = 0,
     device: str,

@@ -9,17 +9,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from relume import system
 from relume.arrays import Array
-from relume.engines import gpus
-from relume.engines.cores import usable_cores
-from relume.engines.native import _kernels
-from relume.engines.native.engine import instruction_set
+from relume.backends.cpu import _kernels
+from relume.backends.cpu.runtime import instruction_set
 from relume.errors import first_line, install_command, is_installed
-from relume.frame.renderer import Renderer
+from relume.geometry import Size
 from relume.media import codecs, formats
-from relume.network.geometry import Size
-from relume.weights.load import load_model
-from relume.weights.model import Model
+from relume.models.registry import as_renderer
+from relume.models.renderer.model import RendererModel
+from relume.pipeline.renderer import Renderer
+from relume.system import torch_builds, usable_cores
 
 FRAME = Size(64, 48)
 _LEAST_AGREEMENT = 48  # dB: one level. Sound engines are over 55, and the whole edit is near 43
@@ -65,7 +65,7 @@ def _gpus(kind: str | None) -> dict[str, str]:
     }
 
 
-def _render(model: Model, backend: str, device: str) -> tuple[Array, float]:
+def _render(model: RendererModel, backend: str, device: str) -> tuple[Array, float]:
     """The third frame of a still stream: by then history and graphs are in use."""
     y, x = np.indices(FRAME[::-1])
     frame = (128 + 90 * np.sin(np.dstack([x / 5 + y / 9, x * y / 300, y / 3]))).astype(np.uint8)
@@ -81,7 +81,7 @@ def _trials(gpu: str | None) -> Iterator[Trial]:
     engines = [("native", "cpu"), ("torch", "cpu")]
     engines += [("torch", gpu)] if gpu else []
     engines += [("triton", "cuda")]
-    model, first = load_model("default"), None
+    model, first = as_renderer("default"), None
     for backend, device in engines:
         if backend != "native" and not is_installed(backend):
             yield Trial(backend, device, False, problem=f"{backend} is not installed.")
@@ -111,8 +111,8 @@ def _advice(gpu: str | None) -> Iterator[str]:
         yield f"For the triton engine, the fastest on this GPU, {triton}"
     if gpu is not None:
         return
-    drivers = gpus.drivers()
-    if fitting := sorted(drivers & gpus.torch_builds()):
+    drivers = system.drivers()
+    if fitting := sorted(drivers & torch_builds()):
         yield (
             f"PyTorch is built for {_BUILDS[fitting[0]]}, but finds no GPU. Update the driver, and "
             "check CUDA_VISIBLE_DEVICES and your right to use the device."
@@ -133,7 +133,7 @@ def examine() -> Findings:
     problems, gpu = [], None
     devices = {"cpu": f"{platform.machine()}, {usable_cores()} usable cores"}
     try:
-        gpu = gpus.find_gpu()
+        gpu = system.find_gpu()
         devices |= _gpus(gpu)
     except Exception as error:  # a broken install may raise anything on import
         problems.append(f"PyTorch does not work ({first_line(error)}). Install it again.")

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from relume.arrays import LUMA, Array
-from relume.frame import flow
+from relume.backends import flow
+from relume.geometry import Size
 from relume.jobs.motion_check import evened, sampled
 from relume.jobs.settings import Upscaling
 from relume.media.jitter import NAME, Jitter
-from relume.network.geometry import Size
 
 _LEAST_POINTS, _POINTS, _STEPS, _MARGIN = 200, 20_000, 8, 3
 _LEAST_SLOPE = 0.004  # of the brightness, a pixel

@@ -14,7 +14,7 @@ from relume.jobs.settings import Upscaling
 from relume.jobs.spans import listed
 from relume.media import jitter
 from relume.media.patterns import Pattern
-from relume.upscaler.checks import MOST_JITTER
+from relume.pipeline.upscaler import MOST_JITTER
 
 _log = logging.getLogger("relume")
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from relume.arrays import LUMA, Array
-from relume.frame.controls import Controls
-from relume.frame.guides import fitted_guides, rendered_part, size_of
+from relume.arrays import LUMA, Array, size_of
 from relume.media.jitter import Jitter
 from relume.media.picture import to_float
+from relume.pipeline.controls import Controls
+from relume.pipeline.inputs import fitted_guides, rendered_part
 
 Factors = tuple[float, float]
 _POINTS = 20_000
@@ -62,7 +62,7 @@ def evened(luma: Array) -> Array:
 
 def _moves(previous: Array, current: Array, shake: Jitter) -> bool:
     """Jitter changes every edge of a scene that stands still, so differences would mislead."""
-    from relume.frame import flow  # OpenCV is slow to import
+    from relume.backends import flow  # OpenCV is slow to import
 
     moved = flow.estimate(
         *(np.ascontiguousarray(to_float(f[..., :3])) for f in (previous, current))

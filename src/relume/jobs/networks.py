@@ -1,14 +1,14 @@
 """What a job's frames go through: a renderer, an upscaler, or one and then the other."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, cast
 
 from relume.arrays import Array
-from relume.engines.base import Engine
-from relume.frame.controls import Controls
-from relume.frame.cuts import CutFinder
-from relume.frame.renderer import Renderer
-from relume.upscaler.upscaler import Upscaler
+from relume.backends.base import Engine
+from relume.pipeline.controls import Controls
+from relume.pipeline.renderer import Renderer
+from relume.pipeline.stage import StageInputs
+from relume.pipeline.upscaler import Upscaler
 
 
 @dataclass(frozen=True)
@@ -38,26 +38,24 @@ class Networks:
         """After the renderer has had the frame, since a cut for it is one for both."""
         assert self.upscaler
         is_cut = self.renderer is not None and self.renderer.frames_since_reset == 1
-        larger: Array = self.upscaler.upscale(frame, reset=reset or is_cut, **arguments)
+        larger: Array = self.upscaler.process(
+            frame, StageInputs(reset=reset or is_cut, **arguments)
+        )
         return larger
 
     def forget(self) -> None:
         for network in self.present:
-            network.import_past(None)
+            network.reset()
 
     def count_from(self, frames: int) -> None:
         """Go on as if there had been this many frames since the last cut."""
-        if self.renderer and (past := self.renderer.export_past()):
-            self.renderer.import_past(replace(past, frames=frames))
-        # Its windows lie differently on odd frames. Starting a frame later puts it in step.
-        if self.upscaler and (self.upscaler.frames_since_reset - frames) % 2:
-            self.upscaler.import_past(None)
+        for network in self.present:
+            network.set_frame_count(frames)
 
     def cut_finders(self, controls: Controls) -> "Networks":
         """They keep the same `frames_since_reset`, and run no network."""
-        renderer = self.renderer and cast(Renderer, CutFinder(self.renderer.engine))
+        renderer = self.renderer and cast(Renderer, self.renderer.cut_finder())
         if not self.upscaler or (renderer and controls.enabled):
             return Networks(renderer, None)
-        from relume.upscaler import cuts
 
-        return Networks(renderer, cast(Upscaler, cuts.CutFinder()))
+        return Networks(renderer, cast(Upscaler, self.upscaler.cut_finder()))

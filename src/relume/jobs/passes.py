@@ -6,14 +6,14 @@ import numpy as np
 
 from relume.arrays import Array
 from relume.errors import RelumeError
+from relume.geometry import Size
 from relume.jobs.guides import path_for
 from relume.jobs.plan import Task
 from relume.jobs.settings import Settings
 from relume.media import passes
 from relume.media.patterns import Pattern
 from relume.media.picture import Picture, Request
-from relume.network.geometry import Size
-from relume.upscaler.checks import fitted_depth, fitted_motion
+from relume.pipeline.upscaler import fitted_depth, fitted_motion
 
 
 def request_for(settings: Settings, task: Task) -> Request:

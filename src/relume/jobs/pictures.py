@@ -21,6 +21,7 @@ from relume.media.display import Shown, Viewing, needs_floats
 from relume.media.enlarged import enlarged
 from relume.media.formats import Format
 from relume.media.picture import Picture, Request, to_type
+from relume.pipeline.stage import StageInputs
 
 # Bytes a pixel, for the proxy and its rendering, the fill under alpha, and a modern encoder.
 _FLOATS, _CUT_OUT, _ENCODER = 28, 32, 40
@@ -129,12 +130,12 @@ class Pictures:
         # A data window that moves shifts every pixel, in a way that no vector tells.
         follows = work.follows and self._origin in (None, picture.origin)
         self._origin = picture.origin
-        flow = {"motion": self._settings.estimation if follows else None}
+        flow: dict[str, Any] = {"motion": self._settings.estimation if follows else None}
         if renderer:
             arguments = flow | work.to_render
             frame = arguments.pop("frame")
-            work.result = renderer.render(
-                frame, controls=self._controls, reset=not follows, **arguments
+            work.result = renderer.process(
+                frame, StageInputs(controls=self._controls, reset=not follows, **arguments)
             )
         if self._networks.upscaler:
             work.result = self._networks.upscale(

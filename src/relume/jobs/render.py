@@ -3,15 +3,14 @@
 import os
 from collections.abc import Callable
 
-from relume.engines import ModelSource
 from relume.errors import RelumeError
-from relume.frame.controls import Controls
 from relume.jobs.dispatch import Result, run_job
 from relume.jobs.names import Name, choice_of, source_of
 from relume.jobs.settings import Settings, Upscaling
 from relume.jobs.video_options import VideoOptions
 from relume.media.display import Viewing
-from relume.upscaler.upscaler import UpscalerSource
+from relume.models.registry import ModelSource
+from relume.pipeline.controls import Controls
 
 
 def render_file(
@@ -25,7 +24,7 @@ def render_file(
     ui: Name | None = None,
     backbuffer: Name | None = None,
     upscale: float | None = None,
-    upscaler: UpscalerSource = "upscaler",
+    upscaler: ModelSource = "upscaler",
     jitter: Name = "auto",
     jitter_scale: tuple[float, float] = (1, 1),
     depth: Name = "auto",

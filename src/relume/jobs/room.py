@@ -1,53 +1,18 @@
 """Whether a frame will fit in memory, settled before it is rendered."""
 
-import contextlib
-import sys
-from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
-from relume.engines.base import Engine
+from relume.backends.base import Engine
 from relume.errors import RelumeError
-from relume.frame.canvas import scale_for
-from relume.frame.controls import Controls
-from relume.frame.footprint import render_bytes
-from relume.network.geometry import Size
-from relume.upscaler.checks import checked_size
-from relume.upscaler.footprint import upscale_bytes
-from relume.upscaler.upscaler import Upscaler
+from relume.geometry import Size
+from relume.pipeline.canvas import scale_for
+from relume.pipeline.controls import Controls
+from relume.pipeline.memory import render_bytes, upscale_bytes
+from relume.pipeline.upscaler import Upscaler, checked_size
+from relume.system import free_bytes
 
 _ALWAYS_FITS = 1 << 27  # bytes. Small jobs do not wait for psutil to be imported.
 _SCALES = (1, 0.75, 0.5, 0.35, 0.25, 0.1)
-
-
-def _group_room(root: Path) -> Iterator[int]:
-    """What is left under the limit of each Linux control group that this process is in."""
-    with contextlib.suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            own, top = Path(group.lstrip("/")), root / "sys/fs/cgroup" / controllers
-            limit, used = (
-                ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
-            )
-            for folder in (top / path for path in (own, *own.parents)):
-                with contextlib.suppress(OSError, ValueError):
-                    counts = (folder / "memory.stat").read_text().split()
-                    yield int((folder / limit).read_text()) - int(counts[counts.index(used) + 1])
-
-
-def free_bytes(root: Path = Path("/")) -> int:
-    """The least of what the machine, a container and `ulimit` leave to this process."""
-    import psutil
-
-    rooms = [psutil.virtual_memory().available, *_group_room(root)]
-    if sys.platform == "linux":
-        import resource
-
-        used = psutil.Process().memory_info()
-        for kind, taken in ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, used.data)):
-            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-                rooms.append(limit - taken)
-    return max(min(rooms), 0)
 
 
 class Room:

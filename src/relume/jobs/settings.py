@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Literal
 
 from relume.errors import RelumeError
-from relume.frame.controls import Controls
 from relume.jobs.names import Name, Source, choice_of, path_of
 from relume.media import compare as layouts
 from relume.media.display import Viewing
 from relume.media.patterns import Pattern
-from relume.upscaler.checks import checked_factor
-from relume.upscaler.geometry import enlarged
+from relume.pipeline.controls import Controls
+from relume.pipeline.upscaler import checked_factor, enlarged
 
 MOTIONS = ("auto", "estimate", "none")
 _WORDS = ("auto", "none")  # for jitter and depth

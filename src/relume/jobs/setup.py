@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from relume.frame.renderer import Renderer
 from relume.jobs.networks import Networks
 from relume.jobs.settings import Settings
 from relume.limits import check_seed, check_threads
-from relume.upscaler.model import UpscalerModel
-from relume.upscaler.upscaler import Upscaler
-from relume.weights.model import Model
+from relume.models.renderer.model import RendererModel
+from relume.models.upscaler.model import UpscalerModel
+from relume.pipeline.renderer import Renderer
+from relume.pipeline.upscaler import Upscaler
 
 Progress = Callable[[int, int | None], None]
 
@@ -18,7 +18,7 @@ Progress = Callable[[int, int | None], None]
 class Setup:
     """The arguments of `Renderer` and `Upscaler`. They can be pickled."""
 
-    model: Model | None
+    model: RendererModel | None
     upscaler: UpscalerModel | None
     device: str
     backend: str

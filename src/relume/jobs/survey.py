@@ -9,6 +9,7 @@ import numpy as np
 
 from relume.arrays import Array
 from relume.errors import RelumeError
+from relume.geometry import Size
 from relume.jobs import depth_check, jitter_check
 from relume.jobs.passes import request_for, supplied_depth, supplied_motion
 from relume.jobs.plan import Task
@@ -18,7 +19,6 @@ from relume.media import formats, images
 from relume.media.display import Shown
 from relume.media.patterns import Pattern
 from relume.media.picture import Picture, to_float
-from relume.network.geometry import Size
 
 _READ, _COMPARED = 24, 9  # frames: from all over the sequence, and from its start
 _log = logging.getLogger("relume")

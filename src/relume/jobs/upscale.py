@@ -3,13 +3,13 @@
 import os
 from collections.abc import Callable
 
-from relume.frame.controls import Controls
 from relume.jobs.dispatch import Result, run_job
 from relume.jobs.names import Name, choice_of
 from relume.jobs.settings import Settings, Upscaling
 from relume.jobs.video_options import VideoOptions
 from relume.media.display import Viewing
-from relume.upscaler.upscaler import UpscalerSource
+from relume.models.registry import ModelSource
+from relume.pipeline.controls import Controls
 
 
 def upscale_file(
@@ -17,7 +17,7 @@ def upscale_file(
     output: Name | None = None,
     *,
     factor: float = 2,
-    model: UpscalerSource = "upscaler",
+    model: ModelSource = "upscaler",
     motion: Name = "auto",
     motion_scale: tuple[float, float] = (1, 1),
     jitter: Name = "auto",

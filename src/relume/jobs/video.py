@@ -10,6 +10,7 @@ from pathlib import Path
 import av
 
 from relume.errors import RelumeError
+from relume.geometry import Size
 from relume.jobs.guides import GuideFiles
 from relume.jobs.networks import Networks
 from relume.jobs.overlap import Peeking, ahead, behind
@@ -22,7 +23,7 @@ from relume.media.video.encoding import Encoding
 from relume.media.video.footage import Footage
 from relume.media.video.pieces import PieceWriter
 from relume.media.video.planes import Planes
-from relume.network.geometry import Size
+from relume.pipeline.stage import StageInputs
 
 PIECE = "frames.packets"
 _DEPTH = 2  # frames read ahead, and as many that wait to be written
@@ -96,7 +97,7 @@ class Clip:
         def unpack(mark: Mark, frame: Frame) -> Work:
             work = frames.unpack(mark, frame)
             if networks.renderer:
-                work.sent = networks.renderer.home.upload(work.shown)
+                work.sent = networks.renderer.upload(work.shown)
             return work
 
         with (
@@ -130,7 +131,7 @@ class _Cursor:
         self._clip, self._frames, self._networks, self._works = clip, frames, networks, works
         self._guides = GuideFiles(clip.settings).of_frame(None)
         if renderer := networks.renderer:
-            self._guides = {name: renderer.home.upload(p) for name, p in self._guides.items()}
+            self._guides = {name: renderer.upload(p) for name, p in self._guides.items()}
 
     @property
     def at(self) -> Mark | None:
@@ -140,10 +141,11 @@ class _Cursor:
         work, settings = self._works.take(), self._clip.settings
         motion, reset = settings.estimation, not work.follows
         if renderer := self._networks.renderer:
-            rendered = renderer.render(
-                work.sent, controls=settings.controls, motion=motion, reset=reset, **self._guides
+            rendered = renderer.process(
+                work.sent,
+                StageInputs(controls=settings.controls, motion=motion, reset=reset, **self._guides),
             )
-            work.fetch = renderer.home.download(rendered)
+            work.fetch = renderer.download(rendered)
         if self._networks.upscaler:
             signal = self._frames.rendered(work)
             signal = signal.clip(0, 1) if signal.dtype.kind == "f" else signal

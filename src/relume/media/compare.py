@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from relume import resample
 from relume.arrays import Array
 from relume.errors import RelumeError
-from relume.media import resampling
 from relume.media.picture import to_float, to_type
 
 LAYOUTS = ("side", "wipe")
@@ -28,7 +28,7 @@ def compose(layout: str | None, before: Array, after: Array) -> Array:
     if layout is None:
         return after
     if before.shape != after.shape:
-        before = to_type(resampling.smooth(to_float(before), after.shape[1::-1]), after.dtype)
+        before = to_type(resample.smooth(to_float(before), after.shape[1::-1]), after.dtype)
     if layout == "side":
         return np.concatenate([before, after], axis=1)
     middle = before.shape[1] // 2

@@ -7,9 +7,9 @@ import unicodedata
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from relume.config_files import read_text
 from relume.errors import RelumeError
 from relume.files import open_input
-from relume.typed import read_text
 
 Jitter = tuple[float, float]
 """How far a frame's picture is shifted, in its own pixels: to the right, and down."""

@@ -15,9 +15,9 @@ from starlette.responses import FileResponse, JSONResponse, Response
 from starlette.routing import Route
 
 from relume.errors import RelumeError
-from relume.frame import presets
-from relume.frame.canvas import MOST_LINES
-from relume.frame.controls import RANGES, WHOLE_RANGES
+from relume.pipeline import presets
+from relume.pipeline.canvas import MOST_LINES
+from relume.pipeline.controls import RANGES, WHOLE_RANGES
 from relume.studio.bodies import MEGABYTE, Body, chunks
 from relume.studio.exports import Exports
 from relume.studio.library import Item, Library

@@ -10,8 +10,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from relume.errors import RelumeError
-from relume.frame.controls import Controls
 from relume.limits import MAX_SIDE
+from relume.pipeline.controls import Controls
 from relume.studio.masks import CHANNELS, Stroke
 
 MEGABYTE = 1_000_000

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from relume.arrays import Array
-from relume.network.geometry import Size
+from relume.geometry import Size
 
 UNDO_STEPS = 100
 CHANNELS = {"all": slice(0, 3), "tone": slice(1, 2), "structure": slice(2, 3)}

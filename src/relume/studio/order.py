@@ -5,7 +5,7 @@ import re
 import shlex
 from dataclasses import dataclass
 
-from relume.frame.controls import Controls
+from relume.pipeline.controls import Controls
 from relume.studio.library import Item
 from relume.studio.models import EngineOptions
 from relume.studio.sources import Target

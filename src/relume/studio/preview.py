@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from relume.arrays import Array
-from relume.frame.controls import Controls
-from relume.frame.filters import reweighted
-from relume.frame.guides import rendered_part, size_of
-from relume.frame.renderer import Renderer
+from relume.arrays import Array, size_of
 from relume.jobs.room import Room
 from relume.media.picture import to_float
+from relume.pipeline.controls import Controls
+from relume.pipeline.inputs import rendered_part
+from relume.pipeline.renderer import Renderer
+from relume.resample import reweighted
 from relume.studio.library import Item
 from relume.studio.masks import read_mask
 from relume.studio.models import Models

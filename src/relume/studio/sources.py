@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relume.arrays import Array
-from relume.frame.guides import size_of
+from relume.arrays import Array, size_of
+from relume.geometry import Size
 from relume.media import display, formats, images
 from relume.media.picture import to_type
-from relume.network.geometry import Size
 from relume.studio import clips
 
 

@@ -15,9 +15,9 @@ from torch.optim import Optimizer
 
 from relume.errors import RelumeError
 from relume.files import atomic_write
-from relume.network.layout import Layout, Level
+from relume.models.registry import RETIRED, is_copy, same_version
+from relume.models.renderer.layout import Layout, Level
 from relume.training.recipe import LAYOUTS, RECIPES, Recipe
-from relume.weights.load import RETIRED, is_copy, same_version
 
 FORMAT, VERSION = "relume-checkpoint", 6
 _DEFAULT_1 = Layout(tuple(map(Level, (32, 64, 96, 128), (1, 2, 2, 2))), Level(128, 1), patch=2)

@@ -11,7 +11,7 @@ import torch
 from numpy.random import Generator
 
 from relume.arrays import Array
-from relume.engines.torch.device import check_device, using_threads
+from relume.backends.torch.device import check_device, using_threads
 from relume.errors import RelumeError
 from relume.training import photographs
 from relume.training.pairs import HELD_OUT, TRAIN, PairSet

@@ -9,7 +9,7 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from relume.network.geometry import round_up
+from relume.geometry import round_up
 from relume.training.recipe import Recipe
 from relume.training.samples import PAN
 from relume.training.scenes.library import Library

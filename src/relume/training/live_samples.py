@@ -13,9 +13,10 @@ from numpy.random import Generator
 from torch import Tensor
 
 from relume.arrays import Array
-from relume.engines.torch.network import Network
-from relume.frame import lanes as lane
-from relume.network.layout import LANES
+from relume.backends import passes as lane
+from relume.backends.torch.renderer import Network
+from relume.models.registry import as_renderer
+from relume.models.renderer.layout import INPUT_CHANNELS
 from relume.training import recurrence
 from relume.training.augment import Framing, Grade
 from relume.training.live import HUD, INPUT, NORMAL, OCCLUSION, TARGET, LivePairs
@@ -24,7 +25,6 @@ from relume.training.samples import PAN, faulty_motion
 from relume.training.scenes.post import upload
 from relume.training.team import Team
 from relume.training.tuning import has_bf16
-from relume.weights.load import load_model
 
 
 def _blurred(picture: Tensor, sigma: float) -> Tensor:
@@ -65,7 +65,7 @@ def with_sliders(frame: Tensor, target: Tensor, tone: float, structure: float) -
 
 def lanes_of(colour: Tensor, sliders: Tensor, random: torch.Generator) -> Tensor:
     """As `make_lanes` without history, from [B, H, W, 3] and tone and structure, [B, 1, 1, 2]."""
-    rest = colour.new_zeros((len(colour), 1, 1, LANES))
+    rest = colour.new_zeros((len(colour), 1, 1, INPUT_CHANNELS))
     rest[..., lane.ONE].fill_(1)
     rest[..., lane.AUTO_MASK].fill_(-1)
     rest[..., lane.TONE : lane.STRUCTURE + 1] = sliders
@@ -92,7 +92,7 @@ class LiveSampler:
         self._random, self._shots = torch.Generator(team.device), list[_Shot]()
         self._teacher = None
         if recipe.teacher:
-            model = load_model(recipe.teacher)
+            model = as_renderer(recipe.teacher)
             self._teacher = Network.from_model(model, model.precision).to(team.device)
 
     @torch.no_grad()

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 import torch
 
 from relume.errors import RelumeError
+from relume.models.registry import shipped_models
+from relume.models.renderer.model import RendererModel
 from relume.training import checkpoint
 from relume.training.dataset import Dataset
 from relume.training.logs import Logs
@@ -19,8 +21,6 @@ from relume.training.recipe import Recipe
 from relume.training.run import Run
 from relume.training.samples import EPISODE, Sampler
 from relume.training.team import Team
-from relume.weights.load import shipped_models
-from relume.weights.model import Model
 
 if TYPE_CHECKING:
     from relume.training.live_samples import LiveSampler
@@ -63,7 +63,7 @@ def train(
     compiled: bool,
     progress: Callable[[int, int], None],
     seconds: float = math.inf,
-) -> Model:
+) -> RendererModel:
     """Train on pair sets, or on scenes from a library as they are traced, saving to `state`.
 
     The run ends after the recipe's steps or after `seconds`, whichever comes first. `progress` gets

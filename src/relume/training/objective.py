@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from numpy.random import Generator
 from torch import Tensor
 
-from relume.frame.lanes import COLOUR, NOISE
+from relume.backends.passes import COLOUR, NOISE
 from relume.training import losses, recurrence
 from relume.training.critic import Critic, disguise
 from relume.training.features import DinoDistance

@@ -5,13 +5,12 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from relume.arrays import Array
-from relume.engines.torch.functions import round_e4m3
-from relume.engines.torch.network import BlockModule, Network
-from relume.frame import lanes
-from relume.network.layout import LANES, Layout
-from relume.network.plan import FP8_MATRICES
+from relume.backends.passes import COLOUR, HISTORY, NOISE, ONE, STRUCTURE, TONE
+from relume.backends.torch.renderer import BlockModule, Network, round_e4m3
+from relume.models.renderer.layout import INPUT_CHANNELS, Layout
+from relume.models.renderer.model import RendererModel
+from relume.models.renderer.plan import FP8_MATRICES
 from relume.training.transplant import inherit
-from relume.weights.model import Model
 
 _PRIOR_GAIN = 10.0  # acts as a higher learning rate
 _NEIGHBOURS = ((0, 0), (0, 1), (1, 0), (-1, 0), (0, -1))
@@ -81,17 +80,19 @@ def _adapter_basis(patch: int) -> Tensor:
     """
 
     def gains(colour: float, history: float, controls: float) -> Tensor:
-        matrix = torch.zeros(LANES, LANES)
-        matrix[lanes.NOISE, lanes.NOISE] = 0.02 * controls * torch.eye(3)
-        matrix[lanes.COLOUR, lanes.COLOUR] = colour * torch.eye(3)
-        matrix[lanes.HISTORY, lanes.HISTORY] = history * torch.eye(3)
-        matrix[lanes.COLOUR, lanes.HISTORY] = -history * torch.eye(3)
-        for lane in (lanes.ONE, lanes.TONE, lanes.STRUCTURE):
+        matrix = torch.zeros(INPUT_CHANNELS, INPUT_CHANNELS)
+        matrix[NOISE, NOISE] = 0.02 * controls * torch.eye(3)
+        matrix[COLOUR, COLOUR] = colour * torch.eye(3)
+        matrix[HISTORY, HISTORY] = history * torch.eye(3)
+        matrix[COLOUR, HISTORY] = -history * torch.eye(3)
+        for lane in (ONE, TONE, STRUCTURE):
             matrix[lane, lane] = controls
         return matrix
 
     parts = [gains(48, 48, 1), *[gains(192, 48, 0)] * (patch**2 - 1)]
-    return torch.kron(_hadamard(patch) / patch, torch.eye(LANES)) @ torch.block_diag(*parts)
+    return torch.kron(_hadamard(patch) / patch, torch.eye(INPUT_CHANNELS)) @ torch.block_diag(
+        *parts
+    )
 
 
 def _head_basis(patch: int) -> Tensor:
@@ -139,7 +140,11 @@ def _form(step: BlockModule, name: str) -> nn.Module | None:
 
 @torch.no_grad()
 def trainable_network(
-    layout: Layout, start: Model | None, *, fp8: bool, module: type[BlockModule] = BlockModule
+    layout: Layout,
+    start: RendererModel | None,
+    *,
+    fp8: bool,
+    module: type[BlockModule] = BlockModule,
 ) -> Network:
     """Its first output is that of `start`, or without one, the input."""
     network = Network(layout, module=module)

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from relume.errors import RelumeError
-from relume.network.layout import NVIDIA_31, NVIDIA_71, Layout, Level
-from relume.weights.model import PRECISIONS, Precision
+from relume.models.base import PRECISIONS, Precision
+from relume.models.renderer.layout import NVIDIA_31, NVIDIA_71, Layout, Level
 
 _CLIP_EVERY = 10  # steps
 _COUNTS = {

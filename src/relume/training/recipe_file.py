@@ -8,10 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from relume.config_files import nearest, read_text
 from relume.errors import RelumeError
-from relume.network.layout import Layout
+from relume.models.renderer.layout import Layout
 from relume.training.recipe import LAYOUTS, RECIPES, Recipe
-from relume.typed import nearest, read_text
 
 T = TypeVar("T")
 U = TypeVar("U")

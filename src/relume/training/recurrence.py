@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from relume.frame import lanes as lane
+from relume.backends import passes as lane
 
 
 def constant(values: Iterable[float], like: Tensor) -> Tensor:

@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from relume.errors import RelumeError
-from relume.network.plan import FP8_MATRICES
+from relume.models.registry import as_renderer
+from relume.models.renderer.model import BASIC_CONTROLS, RendererModel
+from relume.models.renderer.plan import FP8_MATRICES
 from relume.training import fused, graphs, parameters
 from relume.training.critic import disguise
 from relume.training.descent import ScaledDescent, descend, follow
@@ -24,8 +26,6 @@ from relume.training.samples import Sampler
 from relume.training.student import Student
 from relume.training.team import Team
 from relume.training.tuning import has_bf16
-from relume.weights.load import load_model
-from relume.weights.model import BASIC_CONTROLS, Model
 
 if TYPE_CHECKING:
     from relume.training.live_samples import LiveSampler
@@ -54,7 +54,7 @@ def _compile(function: _Function) -> _Function:
 class Run:
     def __init__(self, recipe: Recipe, team: Team, *, compiled: bool) -> None:
         self._recipe, self._team, device = recipe, team, team.device
-        self._start = start = load_model(recipe.start) if recipe.start else None
+        self._start = start = as_renderer(recipe.start) if recipe.start else None
         if not (layout := recipe.layout or (start and start.layout)):
             raise RelumeError("The recipe has neither a layout nor a start. Give it one of them.")
         self._layout = layout
@@ -152,13 +152,13 @@ class Run:
         if self.scaled:
             self.scaled.check(step)
 
-    def finish(self, name: str, credits: list[str]) -> Model:
+    def finish(self, name: str, credits: list[str]) -> RendererModel:
         """The model, with the averaged weights if the recipe keeps them."""
         for key, mean in self._means.items():
             self.state[key].data.copy_(mean)
-        start, teacher = self._start, self._recipe.teacher and load_model(self._recipe.teacher)
+        start, teacher = self._start, self._recipe.teacher and as_renderer(self._recipe.teacher)
         inherited = [line for m in (start, teacher) if m for line in m.credits.splitlines()]
-        return Model(
+        return RendererModel(
             name,
             self._precision,
             self._layout,

@@ -6,10 +6,10 @@ import numpy as np
 from numpy.random import Generator
 
 from relume.arrays import Array
-from relume.engines.base import FrameInputs
-from relume.frame.lanes import make_lanes
-from relume.frame.renderer import Renderer
-from relume.network.geometry import Size
+from relume.backends.base import FrameInputs
+from relume.backends.passes import make_input
+from relume.geometry import Size
+from relume.pipeline.renderer import Renderer
 from relume.training import augment
 from relume.training.dataset import Dataset, Layers
 from relume.training.lamps import Lamps
@@ -118,7 +118,7 @@ class Sampler:
             "strength": (shot.tone + shot.structure) / 2,
         }
         return {key: np.full((1, 1, 1), value, np.float32) for key, value in numbers.items()} | {
-            "lanes": make_lanes(inputs, Size(crop, crop)),
+            "lanes": make_input(inputs, Size(crop, crop)),
             "colour": seen["input"],
             "target": seen["target"],
             "motion": faulty_motion(rng, moved + (0 if before is None else shot.corner - before)),

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from relume.engines.torch.functions import round_e4m3
-from relume.engines.torch.network import Network
+from relume.backends.torch.renderer import Network, round_e4m3
 
 _SAFE = 256.0  # E4M3 ends at 448
 

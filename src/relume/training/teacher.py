@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from relume.errors import RelumeError
 from relume.files import atomic_write
+from relume.models import store
+from relume.models.base import match_shapes
 from relume.training.features import pretrained
-from relume.weights import store
-from relume.weights.model import match_shapes
 
 FORMAT, VERSION = "relume-teacher", 1
 PATCH = 24  # pixels to one of DINOv2's patches. It sees the picture shrunk to 14 of them

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import distributed, nn
 
-from relume.engines.torch.engine import check_device
+from relume.backends.torch.device import check_device
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from relume.arrays import Array
 from relume.errors import RelumeError
-from relume.network.layout import Layout
-from relume.network.plan import Block, blocks_of
-from relume.weights.model import Model
+from relume.models.renderer.layout import Layout
+from relume.models.renderer.model import RendererModel
+from relume.models.renderer.plan import Block, blocks_of
 
 _ENTRY, _EXIT = ("adapter", "up", "up_scale", "skip_scale"), ("down", "head")
 
@@ -26,7 +26,7 @@ def _stages(layout: Layout) -> list[list[Block]]:
     return stages
 
 
-def inherit(model: Model, layout: Layout) -> dict[str, Array]:
+def inherit(model: RendererModel, layout: Layout) -> dict[str, Array]:
     """The parameters of `layout` that `model` supplies. A deeper stage's last blocks get none."""
     if _outline(model.layout) != _outline(layout):
         raise RelumeError(

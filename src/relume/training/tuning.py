@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from relume.engines.torch.engine import cpu_has_bf16
+from relume.backends.torch.engine import cpu_has_bf16
 from relume.training.memory import keep_freed_memory
 
 

@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 
 import ray
 
-from relume.engines.cores import usable_cores
 from relume.errors import RelumeError
+from relume.system import usable_cores
 
 OBJECT_STORE = 100 << 20  # bytes. Frames never pass through it, and a larger model goes by disk.
 _PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}

@@ -10,10 +10,10 @@ from typing import Any
 
 from relume.errors import RelumeError
 from relume.files import open_input
-from relume.frame.controls import Controls
 from relume.jobs.segments.job import Job
 from relume.jobs.settings import Upscaling
 from relume.jobs.setup import Setup
+from relume.pipeline.controls import Controls
 
 _SAMPLES, _SAMPLE_BYTES = 16, 1 << 16
 # What a stored identity means by leaving a control out. It must not follow later defaults.

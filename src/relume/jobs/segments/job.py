@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from relume.errors import RelumeError
+from relume.geometry import Size
 from relume.jobs.networks import Networks
 from relume.jobs.room import Room
 from relume.jobs.settings import Settings
-from relume.network.geometry import Size
 
 UNCOUNTED = -1  # a mark's place, where it stands for the first frame at or after its time
 

@@ -4,13 +4,13 @@ A lossy encoder starts afresh with each segment, so where they end decides the o
 length is therefore estimated, not timed: every run of one command on one machine gets the same.
 """
 
-from relume.engines.base import Engine
-from relume.engines.native.engine import NativeEngine
-from relume.frame.canvas import Canvas
-from relume.frame.controls import Controls
-from relume.network.geometry import Size, field_size
-from relume.network.plan import make_plan
-from relume.upscaler.upscaler import Upscaler
+from relume.backends.base import Engine
+from relume.backends.cpu.renderer import CpuEngine
+from relume.geometry import Size
+from relume.models.renderer.plan import make_plan, padded_size
+from relume.pipeline.canvas import Canvas
+from relume.pipeline.controls import Controls
+from relume.pipeline.upscaler import Upscaler
 
 SECONDS = 60
 MOST_FRAMES = 6000
@@ -23,14 +23,16 @@ _UPSCALER_WORK = 80_000  # multiply-adds for each pixel of its input
 def _rate(engine: Engine) -> float:
     if engine.device != "cpu":
         return _GPU
-    if not isinstance(engine, NativeEngine) or engine.isa.name == "portable":
+    if not isinstance(engine, CpuEngine) or engine.isa.name == "portable":
         return _SLOW * engine.threads
     return (_BF16 if engine.isa.pack == 2 else _FP32) * engine.threads
 
 
 def _rendering(engine: Engine, frame: Size, controls: Controls) -> float:
     canvas = Canvas.fit(frame, controls, engine.layout, engine.precision)
-    work = make_plan(engine.layout, field_size(engine.layout, canvas.size)).macs() * controls.passes
+    work = (
+        make_plan(engine.layout, padded_size(engine.layout, canvas.size)).macs() * controls.passes
+    )
     return work / _rate(engine) + frame.area * _PIXEL / min(engine.threads, _PIXEL_THREADS)
 
 

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from relume.files import checksum
+from relume.geometry import Size
 from relume.jobs.networks import Networks
 from relume.jobs.room import Room
 from relume.jobs.segments import history, pace
 from relume.jobs.segments.job import Cursor, Job, Mark, Written, changed_midway
 from relume.jobs.segments.store import HISTORY, Segment, Store
 from relume.jobs.setup import Ran, Setup
-from relume.network.geometry import Size
 
 
 class Order(NamedTuple):

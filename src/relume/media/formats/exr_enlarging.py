@@ -4,8 +4,8 @@ import struct
 
 import numpy as np
 
+from relume import resample
 from relume.arrays import Array
-from relume.media import resampling
 from relume.media.formats.exr_parts import Attributes, Part
 
 _WINDOWS = (b"dataWindow", b"displayWindow", b"originalDataWindow")
@@ -26,7 +26,7 @@ def windows(part: Part, factor: float) -> Attributes:
 
 def plane(name: str, values: Array, size: tuple[int, int], factor: float) -> Array:
     """Pixels are repeated, since a mixture of two depths or identities is neither."""
-    larger = resampling.nearest(values, size)
+    larger = resample.nearest(values, size)
     is_in_pixels = name.lower().split(".")[-2:-1] == ["vector"] and values.dtype.kind == "f"
     with np.errstate(over="ignore"):
         return larger * factor if is_in_pixels else larger

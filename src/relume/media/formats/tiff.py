@@ -11,9 +11,10 @@ import numpy as np
 import tifffile
 from PIL import Image, TiffImagePlugin
 
+from relume import resample
 from relume.arrays import Array
 from relume.errors import RelumeError
-from relume.media import exif, resampling
+from relume.media import exif
 from relume.media import space as spaces
 from relume.media.formats import pillow
 from relume.media.orientation import Orientation
@@ -167,7 +168,7 @@ def enlarged(picture: Picture, factor: float) -> Picture:
     own = picture.own
     tags = [tag for tag in own.tags if tag[0] not in _GEOREFERENCE]
     lost = ("the georeference, which holds only for the old size",) * (len(tags) < len(own.tags))
-    own = replace(own, tags=tags, extra=resampling.nearest(own.extra, picture.size))
+    own = replace(own, tags=tags, extra=resample.nearest(own.extra, picture.size))
     return replace(picture, own=own, lost=picture.lost + lost)
 
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from relume.arrays import Array
-from relume.frame.controls import Controls
-from relume.frame.renderer import Renderer
+from relume.pipeline.controls import Controls
+from relume.pipeline.renderer import Renderer
 from relume.training.evaluation.measures import psnr
 
 _FRAMES = 12  # of a clip; the first half is left for the history to settle

@@ -10,7 +10,7 @@ import numpy as np
 
 from relume.arrays import Array
 from relume.errors import RelumeError, install_command, is_installed
-from relume.frame.renderer import Renderer
+from relume.pipeline.renderer import Renderer
 from relume.training.dataset import read_pair, unmatched
 from relume.training.evaluation import behaviour, measures
 from relume.training.evaluation.baseline import best_filter

@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from relume.engines.torch.network import BlockModule
+from relume.backends.torch.renderer import BlockModule
 from relume.errors import RelumeError, first_line, is_installed
-from relume.network.layout import Layout
-from relume.network.plan import blocks_of
+from relume.models.renderer.layout import Layout
+from relume.models.renderer.plan import blocks_of
 
 _log = logging.getLogger("relume")
 

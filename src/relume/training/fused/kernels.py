@@ -10,13 +10,13 @@ import math
 import triton
 import triton.language as tl
 
-from relume.engines.triton.kernels.arithmetic import cubic, matrix, read, scales, streamed, write
-from relume.network import constants
+from relume.backends.triton.kernels.arithmetic import cubic, matrix, read, scales, streamed, write
+from relume.models.renderer.layout import KAPPA, LEAST_SQUARED_LENGTH, WINDOW_EXP
 
-_KAPPA = tl.constexpr(constants.KAPPA)
-_LEAST = tl.constexpr(constants.LEAST_SQUARED_LENGTH)
+_KAPPA = tl.constexpr(KAPPA)
+_LEAST = tl.constexpr(LEAST_SQUARED_LENGTH)
 # A score's weight is 2 ** (SLOPE * clamp(score, LOW, HIGH)), but for a factor that cancels.
-_EXP = constants.WINDOW_EXP
+_EXP = WINDOW_EXP
 _SLOPE = tl.constexpr(_EXP.slope / _EXP.steps)
 _NATURAL_SLOPE = tl.constexpr(_EXP.slope / _EXP.steps * math.log(2))
 _LOW = tl.constexpr((_EXP.low - _EXP.offset) / _EXP.slope)

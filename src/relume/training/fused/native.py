@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from relume.arrays import Array
-from relume.engines.native.engine import instruction_set
-from relume.engines.torch.network import BlockModule
-from relume.network.geometry import SHIFTS
-from relume.network.layout import HEAD_WIDTH
+from relume.backends.cpu.runtime import instruction_set
+from relume.backends.torch.renderer import BlockModule
+from relume.models.renderer.layout import HEAD_WIDTH
+from relume.models.renderer.plan import SHIFTS
 from relume.training.fused import _halves
 
 _LEAST_PART = 1024  # tokens. Each part has gradients of its own to clear and to add up

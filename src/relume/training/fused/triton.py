@@ -12,15 +12,13 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from relume.engines.torch.network import BlockModule
-from relume.engines.triton.check import hold, relative_error
-from relume.engines.triton.engine import target_of
-from relume.engines.triton.launch import Launch, Tiles
-from relume.engines.triton.targets import Target
-from relume.engines.triton.tuning import compile_all
-from relume.network.geometry import SHIFTS, WINDOW
-from relume.network.layout import HEAD_WIDTH, Layout
-from relume.network.plan import Block, blocks_of
+from relume.backends.torch.renderer import BlockModule
+from relume.backends.triton.check import hold, relative_error
+from relume.backends.triton.engine import target_of
+from relume.backends.triton.launch import Launch, Target, Tiles
+from relume.backends.triton.tuning import compile_all
+from relume.models.renderer.layout import HEAD_WIDTH, Layout
+from relume.models.renderer.plan import SHIFTS, WINDOW, Block, blocks_of
 from relume.training.fused import kernels
 
 TOLERANCE = 0.02  # relative RMS error

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor, nn
 
 from relume.errors import RelumeError
-from relume.upscaler import layout as L
-from relume.upscaler.model import UpscalerModel
+from relume.models.upscaler import layout as L
+from relume.models.upscaler.model import UpscalerModel
 
 _TABLE_GAIN = 24.0  # acts as a higher learning rate
 _LOOKS = ((0, 0), (0, 1), (1, 0), (0, -1), (-1, 0))  # where the heads start by looking

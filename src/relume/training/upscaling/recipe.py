@@ -4,15 +4,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from relume.errors import RelumeError
+from relume.models.upscaler.layout import PAD_MULTIPLE, Layout
 from relume.training import recipe_file
 from relume.training.recipe import check_numbers
-from relume.upscaler.layout import FIELD, Layout
 
 EPISODE = 24  # frames that a stream runs for
 _COUNTS = {
     "steps": (1, 10**9),
     "batch": (1, 4096),
-    "crop": (FIELD, 4096),
+    "crop": (PAD_MULTIPLE, 4096),
     "frames": (1, EPISODE),
     "seed": (0, 2**32 - 1),
 }
@@ -38,8 +38,8 @@ class UpscalerRecipe:
         check_numbers(self, _COUNTS, _AMOUNTS)
         if not isinstance(self.start, str | None):
             raise RelumeError(f"start is {self.start!r}. Give a name or a path, in quotes.")
-        if self.crop % FIELD:
-            raise RelumeError(f"crop is {self.crop}. Give a multiple of {FIELD}.")
+        if self.crop % PAD_MULTIPLE:
+            raise RelumeError(f"crop is {self.crop}. Give a multiple of {PAD_MULTIPLE}.")
         if EPISODE % self.frames:
             raise RelumeError(f"frames is {self.frames}. Give a number that divides {EPISODE}.")
         if self.video + self.stills > 1:

@@ -9,12 +9,12 @@ from numpy.random import Generator
 from torch import Tensor
 
 from relume.arrays import Array
+from relume.backends.torch.upscaler import Frame, State
 from relume.errors import RelumeError
 from relume.training.team import Team
 from relume.training.upscaling.clips import GAME, STILL, VIDEO, Clip
 from relume.training.upscaling.recipe import EPISODE, UpscalerRecipe
 from relume.training.upscaling.takes import Take, cut_take
-from relume.upscaler.reference.state import Frame, State
 
 _REELS = 8  # that take turns, so that steps in a row see different clips
 _SCENE_WEIGHT = 4  # a filmed scene is dearer to make than flat layers, and more like a game

@@ -10,7 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.optim import Optimizer
 
+from relume.backends.torch.upscaler import State
+from relume.backends.torch.upscaler import step as upscale
+from relume.backends.torch.upscaler_ops import PLAIN, compress
 from relume.errors import RelumeError
+from relume.models.registry import as_upscaler, shipped_models
+from relume.models.upscaler.layout import MOST_SHOWN
+from relume.models.upscaler.model import UpscalerModel
 from relume.training import checkpoint
 from relume.training.descent import descend, follow
 from relume.training.logs import Logs
@@ -23,13 +29,6 @@ from relume.training.upscaling.fused import FUSED
 from relume.training.upscaling.parameters import Parameters
 from relume.training.upscaling.recipe import UpscalerRecipe
 from relume.training.upscaling.reels import Reel, Reels
-from relume.upscaler.layout import MOST_SHOWN
-from relume.upscaler.model import UpscalerModel
-from relume.upscaler.reference.operations import PLAIN
-from relume.upscaler.reference.state import State
-from relume.upscaler.reference.step import step as upscale
-from relume.upscaler.reference.tone import compress
-from relume.upscaler.store import load_upscaler, shipped_upscalers
 
 _GOOD_ENOUGH = 1e-4  # a squared error of 40 dB, below which a crop counts for less and less
 _NOT_FOR_MUON = ("head.weight", "detail.direct", "detail.out.weight")
@@ -38,7 +37,7 @@ _NOT_FOR_MUON = ("head.weight", "detail.direct", "detail.out.weight")
 class Run:
     def __init__(self, recipe: UpscalerRecipe, team: Team) -> None:
         self._recipe, self._team = recipe, team
-        self._start = start = load_upscaler(recipe.start) if recipe.start else None
+        self._start = start = as_upscaler(recipe.start) if recipe.start else None
         if not (layout := recipe.layout or (start and start.layout)):
             raise RelumeError("The recipe has neither a layout nor a start. Give it one of them.")
         torch.manual_seed(recipe.seed)
@@ -96,7 +95,7 @@ def train(
     progress: Callable[[int, int], None],
 ) -> UpscalerModel:
     """Train, saving to `state` on the way. `progress` gets the steps done and their total."""
-    if shipped := shipped_upscalers().get(recipe.start or ""):
+    if shipped := shipped_models(UpscalerModel).get(recipe.start or ""):
         recipe = replace(recipe, start=shipped.stem)
     if resume:
         checkpoint.check_recipe(state, recipe)

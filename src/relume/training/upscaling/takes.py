@@ -9,8 +9,8 @@ import torch
 from numpy.random import Generator
 
 from relume.arrays import Array
+from relume.backends.torch.upscaler_ops import exposure_of
 from relume.training.upscaling.clips import GAME, Clip, floats
-from relume.upscaler.reference.tone import exposure_of
 
 
 class Take(NamedTuple):

@@ -9,6 +9,7 @@ from PIL import Image
 
 from relume.arrays import Array
 from relume.errors import RelumeError
+from relume.pipeline.upscaler import Upscaler
 from relume.training.evaluation import report
 from relume.training.evaluation.measures import psnr
 from relume.training.evaluation.scores import Case, Score
@@ -24,7 +25,6 @@ from relume.training.upscaling.clips import (
     floats,
 )
 from relume.training.upscaling.evaluation import baselines, measures
-from relume.upscaler.upscaler import Upscaler
 
 FACTOR = 2
 _BASELINES = {"lanczos": "Lanczos", "accumulation": "Accumulation"}

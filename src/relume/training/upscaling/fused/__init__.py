@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from relume.training.upscaling.fused import _operations as native
-from relume.upscaler.reference.operations import Operations
+from relume.backends.torch.upscaler_ops import Operations
+from relume.training.fused import _operations as native
 
 _TAP = 16  # floats
 

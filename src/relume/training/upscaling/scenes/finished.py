@@ -11,7 +11,7 @@ from numpy.random import Generator
 from PIL import Image
 
 from relume.arrays import Array
-from relume.frame import flow
+from relume.backends import flow
 from relume.training.upscaling.clips import STILL, VIDEO, Clip, floats
 
 _KERNELS = (

@@ -1,0 +1,1 @@
+"""Back ends run the networks and their per-pixel passes. `select` chooses one."""

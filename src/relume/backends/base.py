@@ -1,0 +1,183 @@
+"""What every back end offers, and what it is given."""
+
+import abc
+import contextlib
+import math
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from relume.arrays import AnyArray, Array, to_numpy
+from relume.errors import RelumeError
+from relume.geometry import Size
+from relume.models.renderer.layout import INPUT_CHANNELS
+from relume.models.renderer.model import RendererModel
+from relume.models.renderer.plan import Plan, make_plan
+
+EXACT_PRECISIONS = ("exact", "exact-blackwell")  # as an RTX 40 sums, and as an RTX 50 does
+
+
+# What every engine offers, and what it is given.
+
+
+@contextlib.contextmanager
+def enough_memory(subject: str, cure: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise RelumeError(
+            f"There is not enough memory for {subject}. {cure}, or close other programs."
+        ) from error
+
+
+@dataclass(frozen=True)
+class FrameInputs:
+    """All that one frame's lanes are made from. Arrays are contiguous float32, of its size."""
+
+    colour: Array  # [H, W, 3] in 0..1
+    history: Array | None = None  # [H, W, 3], reprojected
+    confidence: Array | None = None  # [H, W], in the history; None is full
+    mask: Array | None = None  # [H, W, 3]; green scales tone, blue structure
+    tone: float = 1.0
+    structure: float = 1.0
+    counter: int = 0  # seeds the noise
+    style: int = 0
+    auto_mask: bool = False  # whether the network is to find the characters by itself
+    skin: float = -1.0  # their structure; negative or NaN means `structure`
+    mask_blend: int = 0  # with both masks: 0 lets `mask` win; 1 mean, 2 least, 3 greatest
+
+    @property
+    def size(self) -> Size:
+        return Size(self.colour.shape[1], self.colour.shape[0])
+
+
+class EngineInfo:
+    """How an engine of any network runs."""
+
+    backend: str
+    device: str
+    precision: str
+    threads: int
+
+
+class Engine(EngineInfo, abc.ABC):
+    """Runs one model. `run`, `backend`, `device`, `precision` and `threads` are public."""
+
+    def __init__(self, model: RendererModel, precision: str, threads: int) -> None:
+        self.layout, self.precision, self.threads = model.layout, precision, threads
+
+    def run(self, lanes: Array) -> Array:
+        """From the lanes of a padded field, [Fh, Fw, 16], to its head, [Fh, Fw, 4] float32."""
+        lanes = np.asarray(lanes)
+        if lanes.ndim != 3 or lanes.shape[2] != INPUT_CHANNELS or lanes.dtype.kind != "f":
+            raise RelumeError(
+                f"Lanes must be floats of shape [height, width, {INPUT_CHANNELS}], not "
+                f"{lanes.dtype} of shape {list(lanes.shape)}. To render a picture, use "
+                "relume.Renderer."
+            )
+        plan = make_plan(self.layout, Size(lanes.shape[1], lanes.shape[0]))
+        with enough_memory(f"a {plan.size} field", "Scale the frame down"):
+            return self._run(plan, np.ascontiguousarray(lanes, np.float32))
+
+    @abc.abstractmethod
+    def _run(self, plan: Plan, lanes: Array) -> Array: ...
+
+
+# What every engine of the upscaler does.
+
+
+class UpscalerEngine(EngineInfo, abc.ABC):
+    """Holds the state of one stream."""
+
+    @abc.abstractmethod
+    def step(
+        self,
+        colour: Array,
+        motion: Array | None,
+        depth: Array | None,
+        jitter: tuple[float, float],
+        *,
+        size: tuple[int, int],
+        hdr: bool,
+        reset: bool,
+    ) -> Array:
+        """The next output frame, float32 [H, W, 3]. The arguments are not checked.
+
+        `colour` is float32 [h, w, 3] with sides of at least 32: linear if `hdr`, else 0..1.
+        `motion` is finite float32 [h, w, 2]: (x, y) in render pixels from this frame to the one
+        before, without jitter. None is zero.
+        `depth` is finite float32 [h, w], larger where farther.
+        `jitter` is (x, y) within +-0.5: pixel p shows the scene at p + 0.5 - jitter.
+        `size` is (H, W), both even.
+        The first frame is a reset too, and so is a change of either size or of `hdr`. The frame of
+        a reset is even.
+        """
+
+    @abc.abstractmethod
+    def export_state(self) -> dict[str, Array] | None:
+        """Copies of all that the next step reads, in float32. None before the first step.
+
+        `history` [Hc, Wc, 3], `reduced` [Hc / 2, Wc / 2, 3] rounded up, `features` [h, w, 4],
+        `motion` [h, w, 2], `jitter` [2], and [1] each: `exposure`, `hdr`, and `odd`, which is 1 if
+        the last frame was odd.
+        """
+
+    @abc.abstractmethod
+    def import_state(self, state: Mapping[str, Array] | None) -> None:
+        """Go on from where any engine's `export_state` left off."""
+
+
+# Where an engine that works on NumPy arrays keeps its frames.
+
+
+class CpuContext:
+    """The counterpart of `torch.device.DeviceContext`, with nothing to wait for."""
+
+    def working(self, subject: str) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def upload(self, picture: AnyArray) -> Array:
+        return to_numpy(picture)
+
+    def download(self, picture: Array) -> Callable[[], Array]:
+        return lambda: picture
+
+    def hand_over(self, picture: Array, to: Any) -> AnyArray:
+        import torch
+
+        return torch.from_numpy(picture).to(to)
+
+
+# Large arrays whose memory is used again, so that a stream of frames allocates nothing.
+
+
+class _Lease:
+    """What an array and all its views keep alive, as their base."""
+
+    def __init__(self, memory: Array) -> None:
+        self.memory, self.__array_interface__ = memory, memory.__array_interface__
+
+
+class BufferPool:
+    """Makes the arrays of one purpose. Memory comes back when nothing refers to it any more."""
+
+    def __init__(self) -> None:
+        # A stream holds one array while it makes the next, so one spare is enough.
+        self._spare: deque[Array] = deque(maxlen=1)
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> Array:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        try:
+            memory = self._spare.pop()
+        except IndexError:
+            memory = np.empty(size, np.uint8)
+        if memory.size != size:
+            memory = np.empty(size, np.uint8)
+        lease = _Lease(memory.view(dtype).reshape(shape))
+        weakref.finalize(lease, self._spare.append, memory)
+        return np.asarray(lease)

@@ -1,0 +1,1 @@
+"""The `native` back end: fused C++ kernels for any CPU, without PyTorch."""

@@ -1,0 +1,178 @@
+"""The reference networks as engines, on any device that PyTorch has."""
+
+import abc
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from relume.arrays import LUMA, Array, white_of
+from relume.backends.base import Engine, FrameInputs, UpscalerEngine
+from relume.backends.passes import PixelPasses, make_input
+from relume.backends.torch.device import DeviceContext
+from relume.backends.torch.renderer import Network
+from relume.backends.torch.upscaler import Frame, State, step
+from relume.backends.torch.upscaler_ops import expand, exposure_of
+from relume.models.base import Precision
+from relume.models.renderer.model import RendererModel
+from relume.models.renderer.plan import Plan, padded_size
+from relume.models.upscaler.model import UpscalerModel
+
+if TYPE_CHECKING:
+    from relume.backends.flow import Motion
+
+
+# The reference network as an engine, on any device that PyTorch has.
+
+
+def cpu_has_bf16() -> bool:
+    """Where it is emulated, BF16 is slower than FP32."""
+    has = torch.cpu.get_capabilities()
+    return bool(has.get("avx512_bf16") or has.get("bf16"))
+
+
+class DeviceEngine(Engine):
+    """An engine that works on tensors, so that frames can stay on its device."""
+
+    def __init__(
+        self, model: RendererModel, precision: Precision, threads: int, device: str
+    ) -> None:
+        super().__init__(model, precision, threads)
+        self.device, self.context = str(device), DeviceContext(device, threads)
+
+    def _run(self, plan: Plan, lanes: Array) -> Array:
+        with self.context.working(f"a {plan.size} field"):
+            return self.context.download(self.run_tensor(self.context.upload(lanes)).float())()
+
+    @abc.abstractmethod
+    def run_tensor(self, lanes: Tensor) -> Tensor:
+        """As `run`, within `home.working`. The next run may overwrite the head."""
+
+
+class TorchEngine(DeviceEngine):
+    backend = "torch"
+
+    def __init__(
+        self, model: RendererModel, precision: Precision, threads: int, device: str
+    ) -> None:
+        super().__init__(model, precision, threads, device)
+        with self.context.working(f"the weights of {model.name}"), torch.device("cpu"):
+            self.network = Network.from_model(model, precision).to(self.context.device)
+
+    def run_tensor(self, lanes: Tensor) -> Tensor:
+        return self.network(lanes[None])[0]
+
+
+# The per-pixel work on a PyTorch device. The reference's steps run there as they are.
+
+_CUT, _SAMPLED = 0.3, slice(None, None, 5)  # as in `flow.supplied`
+
+
+class TensorPasses(PixelPasses):
+    engine: DeviceEngine
+
+    def estimate_motion(self, previous: Tensor, current: Tensor) -> "Motion | None":
+        """Optical flow is the one step that runs on the host."""
+        from relume.backends.flow import Motion
+
+        home = self.engine.context
+        fetches = [home.download(picture) for picture in (previous, current)]
+        moved = super().estimate_motion(
+            *(PixelPasses.to_colour(self, fetch()) for fetch in fetches)
+        )
+        if moved is None:
+            return None
+        pictures = moved.vectors, moved.confidence
+        return Motion(*(None if p is None else home.upload(p) for p in pictures))  # type: ignore[arg-type]
+
+    def supplied_motion(
+        self, previous: Tensor, current: Tensor, vectors: Tensor
+    ) -> "Motion | None":
+        from relume.backends.flow import Motion
+
+        steps = current[_SAMPLED].float() - previous[_SAMPLED]
+        red, green, blue = (share * steps[..., i] for i, share in enumerate(LUMA.tolist()))
+        is_cut = (red + green + blue).abs().mean() > _CUT * white_of(current)
+        return None if is_cut else Motion(vectors, None)  # type: ignore[arg-type]
+
+    def head(self, inputs: FrameInputs) -> Tensor:
+        field = padded_size(self.engine.layout, inputs.size)
+        return self.engine.run_tensor(make_input(inputs, field))
+
+
+# The reference as an engine: one stream, NumPy arrays in and out.
+
+
+def _array(picture: Tensor) -> Array:
+    return np.array(picture[0].permute(1, 2, 0).cpu().numpy(), order="C")
+
+
+class TorchUpscalerEngine(UpscalerEngine):
+    backend, precision = "torch", "float"
+
+    def __init__(self, model: UpscalerModel, threads: int = 1, device: str = "cpu") -> None:
+        self.threads, self.device = threads, device
+        self._layout, self._context = model.layout, DeviceContext(device, threads)
+        self._weights = {key: self._tensor(value) for key, value in model.weights().items()}
+        self._state: State | None = None
+        self._hdr = self._odd = False  # of the last frame
+
+    def _tensor(self, array: Array) -> Tensor:
+        return torch.from_numpy(np.array(array, np.float32)).to(self._context.device)
+
+    def _picture(self, array: Array) -> Tensor:
+        """From [h, w, C], or from [C] for one pixel."""
+        pixels = np.reshape(array, (1, 1, -1)) if np.ndim(array) == 1 else np.atleast_3d(array)
+        return self._tensor(pixels).permute(2, 0, 1)[None].contiguous()
+
+    def _carries_on(self, colour: Array, size: tuple[int, int], hdr: bool) -> bool:
+        return (
+            self._state is not None
+            and self._hdr == hdr
+            and self._state.features.shape[2:] == colour.shape[:2]
+            and self._state.history.shape[2:] == (size[0] * 3 // 2, size[1] * 3 // 2)
+        )
+
+    def step(
+        self,
+        colour: Array,
+        motion: Array | None,
+        depth: Array | None,
+        jitter: tuple[float, float],
+        *,
+        size: tuple[int, int],
+        hdr: bool,
+        reset: bool,
+    ) -> Array:
+        past = self._state if not reset and self._carries_on(colour, size, hdr) else None
+        odd = past is not None and not self._odd
+        with self._context.working(f"upscaling to {size[1]}x{size[0]}"), torch.no_grad():
+            picture = self._picture(colour)
+            frame = Frame(
+                colour=picture,
+                motion=self._picture(np.zeros_like(colour[..., :2]) if motion is None else motion),
+                depth=None if depth is None else self._picture(depth),
+                jitter=self._picture(np.array(jitter)),
+                exposure=exposure_of(picture, hdr),
+                height=picture.new_full((1, 1, 1, 1), len(colour)),
+                reset=picture.new_full((1, 1, 1, 1), past is None, dtype=torch.bool),
+            )
+            past = past or State.blank(frame, size)
+            shown, state = step(self._layout, self._weights, frame, past, hdr=hdr, odd=odd)
+            self._state, self._hdr, self._odd = State(*(t.contiguous() for t in state)), hdr, odd
+            return _array(expand(shown, hdr) / frame.exposure)
+
+    def export_state(self) -> dict[str, Array] | None:
+        if self._state is None:
+            return None
+        state = {name: _array(tensor) for name, tensor in self._state._asdict().items()}
+        state |= {name: state[name].reshape(-1) for name in ("jitter", "exposure")}
+        return state | {"hdr": np.full(1, self._hdr, "f4"), "odd": np.full(1, self._odd, "f4")}
+
+    def import_state(self, state: Mapping[str, Array] | None) -> None:
+        self._state = None
+        if state is not None:
+            self._state = State(*(self._picture(state[name]) for name in State._fields))
+            self._hdr, self._odd = bool(state["hdr"][0]), bool(state["odd"][0])

@@ -1,1 +1,0 @@
-"""The fused CPU engine: Python walks the plan, and C++ kernels run each step."""

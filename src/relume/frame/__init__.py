@@ -1,1 +1,0 @@
-"""Everything around the network: lanes, history, blending, optical flow and cuts."""

@@ -1,0 +1,95 @@
+"""Writing a model in another form."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal
+
+from relume.errors import RelumeError, require
+from relume.files import atomic_write, check_output
+from relume.models import store
+from relume.models.base import Model, Precision
+from relume.models.importers import records
+from relume.models.registry import load_model, locate
+from relume.models.renderer.model import RendererModel
+
+Form = Literal["relume", "resource", "onnx", "opendlss", "mlx-packed"]
+_SUFFIXES: dict[str, Form] = {".safetensors": "relume", ".bin": "resource", ".onnx": "onnx"}
+
+
+def _foreign_bytes(model: RendererModel, form: Form, precision: Precision | None) -> bytes:
+    if form == "onnx":
+        from relume.models.onnx import to_onnx
+
+        return to_onnx(model, precision or model.precision)
+    from relume.models.importers import mlx
+
+    payloads = records.encode(model)
+    return records.join_resource(payloads) if form == "resource" else mlx.packed_bytes(payloads)
+
+
+def _write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
+    """The folder gets its name only once it is whole."""
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        partial = Path(tempfile.mkdtemp(".partial", ".relume-", folder.parent))
+        try:
+            for name, data in files.items():
+                with atomic_write(partial / "folder" / name) as path:
+                    path.write_bytes(data)
+            (partial / "folder").rename(folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+    except OSError as error:
+        raise RelumeError(
+            f"Cannot write {folder}: {error.strerror or error}. Choose another output."
+        ) from error
+
+
+def _check_apart(source: str, output: Path) -> None:
+    try:
+        path = locate(source)[0]
+    except RelumeError:
+        return  # loading it says why
+    if os.path.exists(output) and (  # noqa: PTH110
+        output.samefile(path) or output.resolve().is_relative_to(path.resolve())
+    ):
+        raise RelumeError(f"The output {output} would replace the input. Choose another name.")
+
+
+def convert_weights(
+    source: str, output: Path, *, form: Form | None, precision: Precision | None, overwrite: bool
+) -> tuple[Model, Form]:
+    if not (form := form or _SUFFIXES.get(output.suffix.lower())):
+        raise RelumeError(
+            f"The name {output} does not say what to write. End it with one of "
+            f"{', '.join(_SUFFIXES)}, or pass --to."
+        )
+    if precision and form != "onnx":
+        raise RelumeError("Only an ONNX graph has a precision to choose. Leave out --precision.")
+    if form == "onnx":
+        require("onnx", "onnx")
+    _check_apart(source, output)
+    if form != "opendlss":
+        check_output(output, overwrite=overwrite)
+    elif os.path.lexists(output):
+        raise RelumeError(f"{output} exists, and a folder is never replaced. Choose another name.")
+    model = load_model(source)
+    if form == "relume":
+        with atomic_write(output, overwrite=overwrite) as partial:
+            partial.write_bytes(store.to_bytes(model))
+    elif not isinstance(model, RendererModel):
+        raise RelumeError(
+            f"{model.name} is {model.noun}, and only the renderer's network has the form {form}. "
+            "Convert it to .safetensors."
+        )
+    elif form == "opendlss":
+        from relume.models.importers import opendlss
+
+        _write_folder(output, opendlss.files(model.layout, records.encode(model)))
+    else:
+        with atomic_write(output, overwrite=overwrite) as partial:
+            partial.write_bytes(_foreign_bytes(model, form, precision))
+    return model, form

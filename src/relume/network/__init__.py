@@ -1,1 +1,0 @@
-"""Layouts, geometry and the plan: the topology as plain data, with no array library."""

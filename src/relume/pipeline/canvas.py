@@ -1,0 +1,125 @@
+"""The image that the renderer works on: the frame, scaled and perhaps padded with itself."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from relume import resample
+from relume.arrays import AnyArray, as_like, contiguous, copy_of, size_of
+from relume.backends.base import EXACT_PRECISIONS
+from relume.geometry import Size
+from relume.limits import check_size
+from relume.models.renderer.layout import Layout
+from relume.pipeline.controls import Controls
+from relume.pipeline.inputs import rendered_part
+
+WRAP_MARGIN = 64  # on every side, so that the network sees what lies across each edge
+_FADE = 16  # pixels on each side of an edge
+
+
+def fold_margin(edit: AnyArray) -> AnyArray:
+    """From the edit of a padded picture, [H, W, 3], to an edit that repeats.
+
+    Noise and the grid of windows do not repeat, so the margin holds a second, slightly different
+    edit for the pixels near each edge. Fading between the two leaves no step at the edge.
+    """
+    for _ in range(2):
+        end = len(edit) - WRAP_MARGIN
+        inner = copy_of(edit[WRAP_MARGIN:end])
+        if fade := min(_FADE, len(inner) // 2):
+            other = (0.5 - (np.arange(fade, dtype=np.float32) + 0.5) / (2 * fade))[:, None, None]
+            falling, rising = as_like(edit, np.stack([other, other[::-1]]))
+            inner[:fade] += falling * (edit[end : end + fade] - inner[:fade])
+            inner[-fade:] += rising * (edit[WRAP_MARGIN - fade : WRAP_MARGIN] - inner[-fade:])
+        edit = inner.swapaxes(0, 1)
+    return contiguous(edit)
+
+
+# On the frame's shorter side. Shrinking 1200 lines to 1080 would blur them, and save little.
+WORKING_LINES, MOST_LINES = 1080, 1200
+
+
+def scale_for(frame: Size, controls: Controls, layout: Layout, precision: str) -> float:
+    """`controls.scale` as a number.
+
+    The shorter side says how large things are drawn, since a wider frame only shows more of them.
+    The whole frame counts, so that a part of it gets the same look.
+    """
+    if controls.scale != "auto":
+        return controls.scale
+    as_the_original = layout.field == "nvidia" or precision in EXACT_PRECISIONS
+    if as_the_original or controls.working_size or min(frame) <= MOST_LINES:
+        return 1.0
+    return WORKING_LINES / min(frame)
+
+
+@dataclass(frozen=True)
+class Canvas:
+    source: Size  # of the rendered part of the frame
+    scaled: Size
+    repeats: bool
+
+    @classmethod
+    def fit(cls, frame: Size, controls: Controls, layout: Layout, precision: str) -> "Canvas":
+        source = Size(*rendered_part(frame, controls)[2:])
+        scale = scale_for(frame, controls, layout, precision)
+        factor = scale * (controls.working_size or max(source)) / max(source)
+        scaled = Size(*(max(1, int(side * factor + 0.5)) for side in source))
+        canvas = cls(source, scaled, controls.wrap)
+        check_size(f"With this scale and padding, the {source} frame", *canvas.size)
+        return canvas
+
+    @property
+    def size(self) -> Size:
+        return Size(*(side + 2 * WRAP_MARGIN * self.repeats for side in self.scaled))
+
+    @property
+    def shrinks(self) -> bool:
+        return self.scaled.area < self.source.area
+
+    @property
+    def is_source(self) -> bool:
+        return self.scaled == self.source and not self.repeats
+
+    def scale(self, colour: AnyArray) -> AnyArray:
+        if self.scaled == self.source:
+            return colour
+        if self.shrinks:
+            return resample.area_mean(colour, self.scaled).clip(0, 1)
+        return resample.lanczos(colour, self.scaled, repeats=self.repeats).clip(0, 1)
+
+    def pad(self, scaled: AnyArray) -> AnyArray:
+        return resample.wrap_pad(scaled, WRAP_MARGIN) if self.repeats else scaled
+
+    def shares(self, shares: AnyArray | None) -> AnyArray | None:
+        """A mask or a confidence, of either size, on the canvas."""
+        if shares is None:
+            return None
+        if size_of(shares) != self.scaled:
+            resize = resample.area_mean if self.shrinks else resample.fast_nearest
+            shares = resize(shares, self.scaled)
+        return self.pad(shares)
+
+    def scale_motion(self, vectors: AnyArray) -> AnyArray:
+        """Motion of either size, in pixels of the scaled picture."""
+        if size_of(vectors) == self.scaled:
+            return vectors
+        factors = as_like(vectors, np.divide(self.scaled, self.source).astype(np.float32))
+        return resample.bilinear(vectors.clip(-1e20, 1e20), self.scaled) * factors
+
+    def unpad(self, picture: AnyArray) -> AnyArray:
+        inner = slice(WRAP_MARGIN, -WRAP_MARGIN)
+        return contiguous(picture[inner, inner]) if self.repeats else picture
+
+    def fold(self, edit: AnyArray) -> AnyArray:
+        return fold_margin(edit) if self.repeats else edit
+
+    def edit_at_source(self, edit: AnyArray) -> AnyArray:
+        """A folded edit, resampled with no regard to the frame."""
+        if self.scaled == self.source:
+            return edit
+        if self.shrinks:
+            return resample.bilinear(edit, self.source, repeats=self.repeats)
+        if not any(np.mod(self.scaled, self.source)):
+            return resample.area_mean(edit, self.source)
+        return resample.lanczos(edit, self.source, repeats=self.repeats)

@@ -1,0 +1,465 @@
+"""The renderer stage: from a frame to its edited image, with the history of a stream."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Literal, cast
+
+import numpy as np
+
+from relume.arrays import (
+    AnyArray,
+    Array,
+    astype,
+    contiguous,
+    copy_of,
+    is_tensor,
+    namespace,
+    size_of,
+    white_of,
+)
+from relume.backends.base import EXACT_PRECISIONS, CpuContext, Engine, FrameInputs
+from relume.backends.exact.passes import ExactPasses, store_as_original, truncate_to_half
+from relume.backends.passes import PixelPasses
+from relume.backends.select import create_engine
+from relume.errors import RelumeError
+from relume.geometry import Size
+from relume.limits import SEEDS, check_seed
+from relume.models.registry import ModelSource, as_model
+from relume.models.renderer.plan import make_plan, padded_size
+from relume.pipeline.canvas import Canvas
+from relume.pipeline.controls import Controls, Rect, weighs_bands
+from relume.pipeline.inputs import (
+    Guides,
+    checked_frame,
+    fitted_backbuffer,
+    fitted_guides,
+    rendered_part,
+)
+from relume.pipeline.memory import render_bytes
+from relume.pipeline.stage import (
+    BF16_RATE,
+    FP32_RATE,
+    GPU_RATE,
+    PIXEL_SECONDS,
+    PIXEL_THREADS,
+    SLOW_RATE,
+    Stage,
+    StageInputs,
+    StageState,
+    TemporalStream,
+)
+from relume.pipeline.temporal import TemporalState, conditioning_for, idle_controls
+from relume.resample import reweighted
+
+if TYPE_CHECKING:
+    from relume.backends.torch.device import DeviceContext
+    from relume.backends.torch.engine import DeviceEngine
+
+
+# The colour grade that styles 1 and 2 put on the network's picture.
+
+_GRADES = {1: (-0.10, -0.25, -0.10), 2: (0.0, 0.0, -0.15)}  # exposure, contrast, saturation
+_STRIP = 1 << 14  # pixels at a time, so that the steps between stay in cache
+_TENSOR_STRIP = 1 << 21  # on a GPU, each step is a launch
+
+
+def graded(picture: AnyArray, style: int, tone: float) -> AnyArray:
+    """`picture` is [H, W, 3] float32 encoded values. `tone`, up to 1, scales the whole grade."""
+    exposure, contrast, saturation = (min(tone, 1) * value for value in _GRADES[style])
+    pixels = picture.reshape(-1, 3)
+    xp, strip = namespace(picture), _TENSOR_STRIP if is_tensor(picture) else _STRIP
+    result = xp.empty_like(pixels)
+    for start in range(0, len(pixels), strip):
+        a = contiguous(pixels[start : start + strip].T).clip(0, 1) * 2**exposure
+        b = a + contrast * a * (a * (3 - 2 * a) - 1)  # in 0..1, as no grade brightens or hardens
+        lightness = (xp.amax(b, 0) + xp.amin(b, 0)) / 2
+        result[start : start + strip] = (lightness + (1 + saturation) * (b - lightness)).T
+    return result.reshape(picture.shape)
+
+
+# From one frame to the next picture, with the history of a stream.
+
+_log = logging.getLogger("relume")
+
+
+def _pixels_for(engine: Engine, *, checked: bool) -> PixelPasses:
+    if engine.precision in EXACT_PRECISIONS:
+        return ExactPasses(engine)
+    if engine.backend == "native":
+        from relume.backends.cpu.renderer import (
+            CpuPasses,  # a GPU needs none of the compiled modules
+        )
+
+        return CpuPasses(engine)  # type: ignore[arg-type]
+    if engine.backend == "triton":
+        from relume.backends.triton.passes import TritonPasses, checked_passes
+
+        return checked_passes(engine) if checked else TritonPasses(engine)  # type: ignore[arg-type]
+    from relume.backends.torch.engine import TensorPasses
+
+    return TensorPasses(engine)
+
+
+def _throughput(engine: Engine) -> float:
+    """About how many multiply-adds it does in a second."""
+    if engine.device != "cpu":
+        return GPU_RATE
+    from relume.backends.cpu.renderer import CpuEngine
+
+    if not isinstance(engine, CpuEngine) or engine.isa.name == "portable":
+        return SLOW_RATE * engine.threads
+    return (BF16_RATE if engine.isa.pack == 2 else FP32_RATE) * engine.threads
+
+
+def _context_of(engine: Engine) -> "CpuContext | DeviceContext":
+    return CpuContext() if engine.backend == "native" else cast("DeviceEngine", engine).context
+
+
+def _edited(
+    colour: AnyArray, edit: AnyArray, canvas: Canvas, controls: Controls, shares: AnyArray | None
+) -> AnyArray:
+    """The frame's colour with an edit of its size, which this uses up."""
+    if weighs_bands(controls):
+        strengths = {"detail": controls.detail, "colour": controls.colour}
+        edit = reweighted(edit, **strengths, repeats=canvas.repeats)
+    if shares is not None:
+        edit *= shares[..., :1] > 0  # resizing and blurring spread it to pixels that were kept out
+    edit += colour
+    return namespace(edit).clip(edit, 0, 1, out=edit)
+
+
+class Renderer(Stage):
+    """Renders the frames of one stream, in order. `render`, `model_name` and `engine` are public.
+
+    The arguments are those of `create_engine`. `seed` offsets the counter that seeds the noise.
+    """
+
+    engine: Engine
+    needs_sdr = True
+
+    def __init__(
+        self,
+        model: ModelSource = "default",
+        *,
+        device: str = "auto",
+        backend: str = "auto",
+        precision: str | None = None,
+        threads: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        check_seed(seed)
+        model = as_model(model)
+        self.engine = engine = create_engine(
+            model, backend=backend, device=device, precision=precision, threads=threads
+        )
+        if model.precision == "float" and engine.precision not in ("float", "int8"):
+            _log.warning(
+                "%s was trained for float precision; %s adds grain.", model.name, engine.precision
+            )
+        self.model_name, self._blend_scale, self._seed = model.name, model.blend_scale, seed
+        self._trained, self._exact = model.controls, engine.precision in EXACT_PRECISIONS
+        self._pixels, self.context = (
+            _pixels_for(engine, checked=backend == "auto"),
+            _context_of(engine),
+        )
+        self._warned: set[str] = set()
+        self._past: TemporalState | None = None
+
+    def render(
+        self,
+        frame: AnyArray,
+        *,
+        controls: Controls | None = None,
+        motion: AnyArray | Literal["estimate"] | None = None,
+        mask: AnyArray | None = None,
+        ui: AnyArray | None = None,
+        backbuffer: AnyArray | None = None,
+        reset: bool = False,
+    ) -> AnyArray:
+        """Return a new array with the shape and type of `frame`; for a tensor, on its device.
+
+        frame: [H, W, 3 or 4] display-referred RGB(A); uint8, uint16, or float32 in 0..1.
+        motion: [H, W, 2] pixels, previous minus current, with y down; or "estimate" for optical
+            flow. With None the history is not used.
+        mask: [H, W] or [H, W, 3]. Red scales intensity, green tone and blue structure.
+        ui: the interface's opacity [H, W], or its picture [H, W, 4]. The edit fades under it.
+        backbuffer: the finished frame, interface included, where `frame` is the scene alone. With
+            `ui`, the scene's edit is added to it; without, it is rendered in place of `frame`.
+        reset: start afresh, as also happens at a cut, and when the size changes or a control does
+            that the network sees.
+
+        Motion, mask and UI may have any size with the frame's proportions. Each picture may be a
+        NumPy array or a PyTorch tensor.
+        """
+        controls = Controls() if controls is None else controls
+        if not isinstance(controls, Controls):
+            raise RelumeError(f"controls is {controls!r}. Give a relume.Controls.")
+        controls = replace(controls, reset=True) if reset else controls
+        if not controls.ui_correction:  # the original still copies a backbuffer when it is disabled
+            ui, backbuffer = None, None if controls.enabled else backbuffer
+        context, size = self.context, size_of(frame := checked_frame(frame))
+        part = rendered_part(size, controls)
+        canvas = Canvas.fit(size, controls, self.engine.layout, self.engine.precision)
+        subject = f"a {size} frame with {self.model_name}"
+        try:
+            with context.working(subject):
+                guides = fitted_guides(size, part, controls, motion, mask, ui).moved(context.upload)
+                base = scene = context.upload(frame)
+                if backbuffer is not None:
+                    backbuffer = context.upload(checked_frame(backbuffer, "backbuffer"))
+                    base = fitted_backbuffer(backbuffer, scene)
+                scene = base if guides.ui is None else scene
+                result = self._render_part(scene, base, part, canvas, controls, guides)
+            if not is_tensor(frame):
+                return context.download(result)()
+            if frame.device.type not in ("cpu", self.engine.device.partition(":")[0]):
+                self._warn(
+                    f"Frames on {frame.device} are copied to {self.engine.device} and back. "
+                    f'To keep them there, give the Renderer device="{frame.device}".'
+                )
+            return context.hand_over(result, frame.device)
+        except MemoryError as error:
+            raise RelumeError(
+                f"There is not enough memory for {subject}. Lower --scale, or close other programs."
+            ) from error
+
+    @property
+    def frames_since_reset(self) -> int:
+        return self._past.frames if self._past else 0
+
+    def process(self, frame: AnyArray, inputs: StageInputs) -> AnyArray:
+        return self.render(
+            frame,
+            controls=inputs.controls,
+            motion=inputs.motion,
+            mask=inputs.mask,
+            ui=inputs.ui,
+            backbuffer=inputs.backbuffer,
+            reset=inputs.reset,
+        )
+
+    def upload(self, image: Array) -> AnyArray:
+        return self.context.upload(image)
+
+    def download(self, image: AnyArray) -> Callable[[], Array]:
+        return self.context.download(image)
+
+    def state_dict(self) -> StageState:
+        if (past := self._past) is None:
+            return StageState({}, {"past": None})
+        with self.context.working("the history"):
+            previous = past.previous_input  # which may have been kept in fewer bits
+            if white_of(previous) != 1:
+                previous = self._pixels.to_colour(previous)
+            previous, *history = (self.download(image)() for image in (previous, *past.history))
+        return replace(past, previous_input=previous, history=history).to_state()
+
+    def load_state_dict(self, state: StageState) -> None:
+        if past := TemporalState.from_state(state):
+            with self.context.working("the history"):
+                previous, *history = map(self.upload, (past.previous_input, *past.history))
+                past = replace(past, previous_input=self._pixels.watch(previous), history=history)
+        self._past = past
+
+    def set_frame_count(self, frames: int) -> None:
+        if self._past:
+            self._past = replace(self._past, frames=frames)
+
+    def cut_finder(self) -> TemporalStream:
+        return _CutFinder(self.engine)
+
+    def memory_bytes(self, size: Size, controls: Controls, *, history: bool) -> int:
+        engine = self.engine
+        if engine.device != "cpu":
+            return 0  # the device's memory is the engine's to report
+        return render_bytes(
+            engine.layout, size, controls, precision=engine.precision, history=history
+        )
+
+    def seconds_per_frame(self, size: Size, controls: Controls) -> float:
+        engine = self.engine
+        canvas = Canvas.fit(size, controls, engine.layout, engine.precision)
+        plan = make_plan(engine.layout, padded_size(engine.layout, canvas.size))
+        around = size.area * PIXEL_SECONDS / min(engine.threads, PIXEL_THREADS)
+        return plan.macs() * controls.passes / _throughput(engine) + around
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            _log.warning("%s", message)
+
+    def _render_part(
+        self,
+        scene: AnyArray,
+        base: AnyArray,
+        part: Rect,
+        canvas: Canvas,
+        controls: Controls,
+        guides: Guides,
+    ) -> AnyArray:
+        if not controls.enabled:
+            return self._skip(base)
+        if canvas.source == size_of(base):
+            return self._render(scene, base, canvas, controls, guides)
+        (left, top, width, height), result = part, copy_of(base)
+        inside = slice(top, top + height), slice(left, left + width)
+        cut = contiguous(scene[inside])
+        under = cut if base is scene else contiguous(base[inside])
+        result[inside] = self._render(cut, under, canvas, controls, guides)
+        return result
+
+    def _skip(self, base: AnyArray) -> AnyArray:
+        self._warn("enabled is off, so frames come back without an edit.")
+        self._past = None
+        if self._exact:
+            return store_as_original(astype(base, "float32") / white_of(base), base)
+        return copy_of(base)
+
+    def _render(
+        self, scene: AnyArray, base: AnyArray, canvas: Canvas, controls: Controls, guides: Guides
+    ) -> AnyArray:
+        """`base` with the edit that the network makes to `scene`."""
+        for message in idle_controls(controls, guides, self.model_name, self._trained):
+            self._warn(message)
+        if self._exact and (base[..., 3:] != white_of(base)).any():
+            self._warn("Exact precision makes the output opaque, as the original does.")
+        pixels, colour = self._pixels, self._pixels.to_colour(scene)
+        passes, next_past = self._prepare(colour, canvas, controls, guides)
+        shares = guides.edit_shares()
+        on_canvas = passes[0].mask if guides.ui is None else canvas.shares(shares)
+        lines_up = canvas.is_source and base is scene and not weighs_bands(controls)
+        direct = lines_up and len(passes) == 1  # then the one blend writes the result itself
+        picture = passes[0].colour
+        for inputs in passes:
+            inputs = replace(inputs, colour=picture)
+            neural = pixels.blend_history(inputs, pixels.head(inputs), self._blend_scale)
+            next_past.history.append(kept := truncate_to_half(neural) if self._exact else neural)
+            if controls.style and controls.tone:
+                neural = graded(kept, controls.style, controls.tone)
+            elif guides.ui is not None:
+                neural = kept  # the original does both in a later step, from the stored picture
+            under, inputs = base if direct else picture, replace(inputs, mask=on_canvas)
+            picture = pixels.apply_edit(under, inputs, neural, controls.intensity)
+        if not direct:
+            if not lines_up:
+                edit = self._edit_at_source(picture, passes[0].colour, colour, canvas, controls)
+                colour = colour if base is scene else pixels.to_colour(base)
+                picture = _edited(colour, edit, canvas, controls, shares)
+            picture = pixels.apply_edit(base, FrameInputs(colour), picture, 1.0)
+        self._past = next_past
+        return picture
+
+    def _edit_at_source(
+        self,
+        after: AnyArray,
+        before: AnyArray,
+        colour: AnyArray,
+        canvas: Canvas,
+        controls: Controls,
+    ) -> AnyArray:
+        """Only the edit is resampled, so the frame keeps all its own detail."""
+        edit = canvas.fold(after - before)
+        if canvas.shrinks and controls.edit_filter == "guided":
+            return self._pixels.enlarge_edit(edit, canvas.unpad(before), colour, canvas.repeats)
+        return canvas.edit_at_source(edit)
+
+    def _prepare(
+        self, colour: AnyArray, canvas: Canvas, controls: Controls, guides: Guides
+    ) -> tuple[list[FrameInputs], TemporalState]:
+        """Each pass's inputs, with the first one's colour, and a past that awaits its pictures."""
+        conditioning = conditioning_for(controls, self._trained, masked=guides.mask is not None)
+        past, scaled = self._past, canvas.scale(colour)
+        watched = self._pixels.watch(scaled if canvas.shrinks else colour)
+        if controls.reset or not (
+            past and past.goes_on_with(canvas, conditioning, controls.passes)
+        ):
+            past = None
+        histories: list[AnyArray | None] = [None] * controls.passes
+        confidence = None
+        if past and guides.motion is not None:
+            if moved := past.motion_to(self._pixels, watched, guides.motion):
+                histories = [self._pixels.reproject(old, moved.vectors) for old in past.history]
+                confidence = moved.confidence
+            else:
+                past = None
+        frames = past.frames if past else 0
+        first = FrameInputs(
+            canvas.pad(scaled),
+            confidence=confidence,
+            mask=canvas.shares(guides.mask),
+            counter=(self._seed + controls.seed + frames) % SEEDS,
+            **conditioning._asdict(),
+        )
+        passes = [replace(first, history=history) for history in histories]
+        return passes, TemporalState(watched, [], canvas, conditioning, frames + 1)
+
+
+# Where a renderer would start afresh, found without running a network.
+
+# A cut needs a mean difference of 0.12 after motion is taken out. Under this one before that, only
+# a flow that made things far worse would give one, so it is not worth its time.
+_ALIKE = 0.07
+_SAMPLES = 10_000
+
+
+class _CutFinder(TemporalStream):
+    needs_sdr = True
+
+    def __init__(self, engine: Engine) -> None:
+        self._pixels, self._frames = PixelPasses(engine), 0
+        self._part: Array | None = None  # of the last frame
+        self._past: TemporalState | None = None  # stands for it after `load_state_dict`
+
+    @property
+    def frames_since_reset(self) -> int:
+        return self._frames
+
+    def load_state_dict(self, state: StageState) -> None:
+        self._part, self._past = None, TemporalState.from_state(state)
+        self._frames = self._past.frames if self._past else 0
+
+    def process(self, frame: Array, inputs: StageInputs) -> Array:
+        controls, engine = inputs.controls, self._pixels.engine
+        if inputs.backbuffer is not None and inputs.ui is None:
+            frame = fitted_backbuffer(inputs.backbuffer, frame)
+        left, top, width, height = rect = rendered_part(size_of(frame), controls)
+        part = frame[top : top + height, left : left + width]
+        guides = fitted_guides(size_of(frame), rect, controls, inputs.motion, None, None)
+        canvas = Canvas.fit(size_of(frame), controls, engine.layout, engine.precision)
+        if (
+            inputs.reset
+            or controls.reset
+            or not self._goes_on(part, canvas, guides.motion, controls)
+        ):
+            self._frames = 0
+        self._frames = self._frames + 1 if controls.enabled else 0
+        self._part, self._past = part, None
+        return frame
+
+    def _watched(self, part: Array, canvas: Canvas) -> Array:
+        colour = self._pixels.to_colour(part)
+        return canvas.scale(colour) if canvas.shrinks else colour
+
+    def _difference(self, before: Array, now: Array) -> float:
+        """At scattered pixels, since a grid of them could miss a pattern."""
+        rng = np.random.default_rng(0)
+        places = tuple(rng.integers(side, size=(1, _SAMPLES)) for side in now.shape[:2])
+        first, second = (self._pixels.to_colour(part[places]) for part in (before, now))
+        return float(np.abs(first - second).mean())
+
+    def _goes_on(
+        self, part: Array, canvas: Canvas, motion: Array | str | None, controls: Controls
+    ) -> bool:
+        before = self._part
+        if before is not None and before.shape[:2] == part.shape[:2]:
+            if motion is None or self._difference(before, part) < _ALIKE:
+                return True
+            conditioning = conditioning_for(controls, (), masked=False)
+            past = TemporalState(self._watched(before, canvas), [], canvas, conditioning, 0)
+        elif self._past and self._past.canvas == canvas:
+            past = self._past
+        else:
+            return False
+        watched = self._watched(part, canvas)
+        return motion is None or past.motion_to(self._pixels, watched, motion) is not None

@@ -1,0 +1,329 @@
+"""The upscaler stage: from a frame to a larger one, with the history of a stream."""
+
+import numbers
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from relume import resample
+from relume.arrays import AnyArray, Array, astype, is_tensor, size_of, to_numpy
+from relume.backends.base import CpuContext, UpscalerEngine, enough_memory
+from relume.backends.select import create_upscaler_engine
+from relume.errors import RelumeError
+from relume.geometry import Size
+from relume.limits import MAX_FACTOR, MAX_SIDE, check_size
+from relume.media.jitter import Jitter
+from relume.models.registry import ModelSource, as_upscaler
+from relume.pipeline.controls import Controls
+from relume.pipeline.inputs import checked_frame, checked_motion, checked_plane
+from relume.pipeline.memory import upscale_bytes
+from relume.pipeline.stage import (
+    FP32_RATE,
+    GPU_RATE,
+    PIXEL_SECONDS,
+    PIXEL_THREADS,
+    SLOW_RATE,
+    Stage,
+    StageInputs,
+    StageState,
+    TemporalStream,
+)
+
+if TYPE_CHECKING:
+    from relume.pipeline.upscaler_inputs import PreviousFrame
+
+
+# From frames of any size to those that an engine takes, and back, with no shift.
+
+_LEAST_SIDE = 32
+_MOST_PADDING = 64  # enough for an exact fit of every side under the least
+_SLACK = 0.01  # output pixels, at the far edge
+
+
+def enlarged(size: tuple[int, int], factor: float) -> Size:
+    return Size(*(round(side * factor) for side in size))
+
+
+def _fit(side: int, output: int) -> tuple[int, int, int]:
+    """The padded side, the even side that an engine makes of it, and the part that is kept.
+
+    Padding must keep the scale. Where none does, one pixel too many is made, to be resampled.
+    """
+    least = max(side, _LEAST_SIDE)
+    for padded in range(least, least + _MOST_PADDING):
+        made = 2 * round(padded * output / side / 2)
+        if abs(made * side / padded - output) <= _SLACK:
+            return padded, made, output
+    return side, output + 1, output + 1
+
+
+@dataclass(frozen=True)
+class Geometry:
+    output: Size
+    padded: Size
+    made: Size
+    kept: Size
+
+    @classmethod
+    def of(cls, frame: Size, factor: float) -> "Geometry":
+        output = enlarged(frame, factor)
+        return cls(output, *map(Size, *map(_fit, frame, output)))
+
+    def pad(self, picture: Array) -> Array:
+        below, right = np.subtract(self.padded[::-1], picture.shape[:2])
+        if below or right:
+            margins = (0, below), (0, right), (0, 0)
+            picture = np.pad(picture, margins[: picture.ndim], "edge")
+        return np.ascontiguousarray(picture)
+
+    def crop(self, made: Array) -> Array:
+        return resample.smooth(made[: self.kept.height, : self.kept.width], self.output)
+
+
+# Checking what a caller hands to the upscaler.
+
+MOST_JITTER = 0.5 + 1e-4  # with room for a value that was rounded to be written down
+_FAR = np.finfo(np.float32).max
+
+
+def checked_factor(factor: object) -> float:
+    is_number = isinstance(factor, numbers.Real) and not isinstance(factor, bool)
+    if not (is_number and 1 <= factor <= MAX_FACTOR):  # type: ignore[operator]
+        raise RelumeError(f"The factor is {factor!r:.60}. Give a number from 1 to {MAX_FACTOR}.")
+    return float(factor)  # type: ignore[arg-type]
+
+
+def checked_size(name: object, size: Size, factor: float) -> Size:
+    """That of the output."""
+    output = enlarged(size, factor)
+    check_size(f"{name} is {size}. At a factor of {factor:g} the output", *output)
+    return output
+
+
+def checked_jitter(jitter: object) -> Jitter:
+    if jitter is None:
+        return 0.0, 0.0
+    try:
+        values = np.asarray(to_numpy(jitter))
+    except ValueError:
+        values = np.empty(0)
+    if not (
+        values.shape == (2,) and values.dtype.kind in "fiu" and all(abs(values) <= MOST_JITTER)
+    ):
+        raise RelumeError(
+            f"The jitter is {jitter!r:.60}. Give (x, y), each from -0.5 to 0.5 of the frame's "
+            "pixels, or None."
+        )
+    x, y = values.clip(-0.5, 0.5).tolist()
+    return float(x), float(y)
+
+
+def _at_size(name: str, picture: Array, frame: Size, factor: float) -> Array:
+    size, output = size_of(picture), enlarged(frame, factor)
+    if size not in (frame, output):
+        raise RelumeError(
+            f"{name} is {size}, and the frame is {frame}. Give it the frame's size, or the "
+            f"output's, {output}."
+        )
+    return picture if size == frame else resample.nearest(picture, frame)
+
+
+def fitted_motion(name: str, vectors: Array, frame: Size, factor: float) -> Array:
+    """From finite vectors in pixels of their own picture to those of the frame."""
+    texel = np.divide(frame, size_of(vectors), dtype=np.float32)
+    # A longer step leaves the frame either way, and could overflow a position.
+    return _at_size(name, vectors, frame, factor).clip(-2 * MAX_SIDE, 2 * MAX_SIDE) * texel
+
+
+def checked_upscaler_motion(motion: object, frame: Size, factor: float) -> Array | str | None:
+    if motion is None or (isinstance(motion, str) and motion == "estimate"):
+        return motion
+    return fitted_motion("The motion", to_numpy(checked_motion(motion)), frame, factor)
+
+
+def fitted_depth(name: str, depth: Array, frame: Size, factor: float) -> Array:
+    """Infinity is allowed, since renderers give it to the sky."""
+    if unknown := np.count_nonzero(np.isnan(depth)):
+        raise RelumeError(
+            f"{name} holds NaN in {unknown:,} pixels. Replace it with a far distance, or do "
+            "without depth (--depth none)."
+        )
+    return _at_size(name, depth, frame, factor).clip(-_FAR, _FAR)
+
+
+def checked_depth(depth: object, frame: Size, factor: float) -> Array | None:
+    if depth is None:
+        return None
+    picture = checked_plane("depth", depth)
+    with np.errstate(over="ignore"):
+        return fitted_depth("The depth", to_numpy(astype(picture, "float32")), frame, factor)
+
+
+# From one frame to a larger one, with the history of a stream.
+
+
+_PREVIOUS, _ENGINE = "upscaler.seen", "upscaler.state."  # in the stored state
+_WORK = 80_000  # multiply-adds for each pixel of the input
+
+
+def _previous_frame(state: StageState) -> "PreviousFrame | None":
+    from relume.pipeline.upscaler_inputs import PreviousFrame
+
+    record = state.records.get("upscaler")
+    return PreviousFrame(colour=state.tensors[_PREVIOUS], **record) if record else None
+
+
+class Upscaler(Stage):
+    """Enlarges the frames of one stream, in order.
+
+    `upscale`, `factor`, `model_name`, `backend` and `device` are public. The engine is the native
+    one, unless `backend` is "torch" or `device` is one that only PyTorch has.
+    """
+
+    engine: UpscalerEngine
+    needs_sdr = False
+
+    def __init__(
+        self,
+        model: ModelSource = "upscaler",
+        *,
+        factor: float = 2,
+        device: str = "auto",
+        backend: str = "auto",
+        threads: int | None = None,
+    ) -> None:
+        from relume.pipeline.upscaler_inputs import MotionTracker  # OpenCV is slow to import
+
+        self.factor, model = checked_factor(factor), as_upscaler(model)
+        self.engine = create_upscaler_engine(model, backend, device, threads)
+        self.model_name, self._tracker = model.name, MotionTracker()
+        self.backend, self.device = self.engine.backend, self.engine.device
+
+    def upscale(
+        self,
+        frame: AnyArray,
+        *,
+        motion: AnyArray | Literal["estimate"] | None = None,
+        depth: AnyArray | None = None,
+        jitter: tuple[float, float] | None = None,
+        hdr: bool = False,
+        premultiplied: bool = False,
+        reset: bool = False,
+    ) -> AnyArray:
+        """Return a new array like `frame`, with each side times the factor and rounded.
+
+        frame: [H, W, 3 or 4] display-referred RGB(A); uint8, uint16, or float32 in 0..1.
+        motion: [H, W, 2] pixels, previous minus current, with y down and without jitter; or
+            "estimate" for optical flow. With None the history is not used.
+        depth: [H, W], larger where farther. It picks the motion at the edges of things.
+        jitter: (x, y) from -0.5 to 0.5: the pixels by which the picture is shifted right and down.
+        hdr: the frame is float32 linear light, of any brightness.
+        premultiplied: its colour has been multiplied by its alpha, and so is the result's.
+        reset: start afresh, as also happens at a cut, and when the size or `hdr` changes.
+
+        Motion and depth may also have the output's size, and such motion is in its pixels. Each
+        picture may be a NumPy array or a PyTorch tensor.
+        """
+        from relume.pipeline.upscaler_inputs import FrameLayers
+
+        pixels = to_numpy(checked_frame(frame))
+        if hdr and pixels.dtype.kind != "f":
+            raise RelumeError(f"The frame is {pixels.dtype}, but hdr is for float32. Leave it out.")
+        checked_size("The frame", size := size_of(pixels), self.factor)
+        geometry, shift = Geometry.of(size, self.factor), checked_jitter(jitter)
+        with enough_memory(f"a {geometry.output} frame", "Lower the factor"):
+            motion = checked_upscaler_motion(motion, size, self.factor)
+            depth = checked_depth(depth, size, self.factor)
+            layers = FrameLayers.of(pixels, hdr=hdr, premultiplied=premultiplied)
+            vectors = self._tracker.follow(layers.colour, motion, shift, hdr=hdr, reset=reset)
+            try:
+                made = self.engine.step(
+                    geometry.pad(layers.colour),
+                    None if vectors is None else geometry.pad(vectors),
+                    None if vectors is None or depth is None else geometry.pad(depth),
+                    shift,
+                    size=(geometry.made.height, geometry.made.width),
+                    hdr=bool(hdr),
+                    reset=vectors is None,
+                )
+            except BaseException:
+                self._tracker.last = None  # the engine's history may be half written
+                raise
+            result = layers.joined(geometry.crop(made), shift, pixels)
+        return CpuContext().hand_over(result, frame.device) if is_tensor(frame) else result
+
+    @property
+    def frames_since_reset(self) -> int:
+        return self._tracker.frames
+
+    def process(self, frame: AnyArray, inputs: StageInputs) -> AnyArray:
+        return self.upscale(
+            frame,
+            motion=inputs.motion,
+            depth=inputs.depth,
+            jitter=inputs.jitter,
+            hdr=inputs.hdr,
+            premultiplied=inputs.premultiplied,
+            reset=inputs.reset,
+        )
+
+    def state_dict(self) -> StageState:
+        previous = self._tracker.last
+        if not previous or not (state := self.engine.export_state()):
+            return StageState({}, {})
+        record = previous._asdict()
+        tensors = {_ENGINE + name: values for name, values in state.items()}
+        return StageState({_PREVIOUS: record.pop("colour")} | tensors, {"upscaler": record})
+
+    def load_state_dict(self, state: StageState) -> None:
+        self._tracker.last = _previous_frame(state)
+        keys = [key for key in state.tensors if key.startswith(_ENGINE)]
+        self.engine.import_state({k.removeprefix(_ENGINE): state.tensors[k] for k in keys} or None)
+
+    def set_frame_count(self, frames: int) -> None:
+        # Its windows lie differently on odd frames. Starting a frame later puts it in step.
+        if (self.frames_since_reset - frames) % 2:
+            self.reset()
+
+    def cut_finder(self) -> TemporalStream:
+        return _CutFinder()
+
+    def output_size(self, size: Size) -> Size:
+        return enlarged(size, self.factor)
+
+    def memory_bytes(self, size: Size, controls: Controls, *, history: bool) -> int:
+        return upscale_bytes(self.engine, size, self.output_size(size))
+
+    def seconds_per_frame(self, size: Size, controls: Controls) -> float:
+        threads, rate = self.engine.threads, FP32_RATE if self.backend == "native" else SLOW_RATE
+        rate = rate * threads if self.device == "cpu" else GPU_RATE
+        around = self.factor**2 * PIXEL_SECONDS / min(threads, PIXEL_THREADS)
+        return size.area * (_WORK / rate + around)
+
+
+# Where an upscaler would start afresh, found without running a network.
+
+
+class _CutFinder(TemporalStream):
+    needs_sdr = False
+
+    def __init__(self) -> None:
+        from relume.pipeline.upscaler_inputs import MotionTracker
+
+        self._tracker = MotionTracker()
+
+    @property
+    def frames_since_reset(self) -> int:
+        return self._tracker.frames
+
+    def load_state_dict(self, state: StageState) -> None:
+        self._tracker.last = _previous_frame(state)
+
+    def process(self, frame: Array, inputs: StageInputs) -> Array:
+        from relume.pipeline.upscaler_inputs import FrameLayers
+
+        colour = FrameLayers.of(frame, hdr=inputs.hdr, premultiplied=inputs.premultiplied).colour
+        jitter = checked_jitter(inputs.jitter)
+        self._tracker.follow(colour, inputs.motion, jitter, hdr=inputs.hdr, reset=inputs.reset)
+        return frame

@@ -1,0 +1,168 @@
+"""What the upscaler's engine is given: colour within its range, and motion unless at a cut."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from relume import resample
+from relume.arrays import Array, white_of
+from relume.backends import flow
+from relume.geometry import Size
+from relume.media import alpha
+from relume.media.jitter import Jitter
+from relume.media.picture import to_float
+from relume.models.upscaler import layout
+
+_LUMA = np.array([0.25, 0.5, 0.25], np.float32)
+_AROUND = np.ones((5, 5), np.uint8)
+_FAINTEST = 1e-6  # of alpha, under which colour cannot be divided by it
+_BRIGHTEST = 1e30  # keeps the sums of resampling finite
+_DEPTHS = {"uint8": cv2.CV_8U, "uint16": cv2.CV_16U}
+
+
+def exposure(light: Array) -> float:
+    mean = float(np.minimum(cv2.transform(light, _LUMA[None]), layout.MOST_LUMA).mean())
+    return layout.MIDDLE_GREY / max(mean, layout.LEAST_MEAN)
+
+
+def _finite(colour: Array) -> Array:
+    if cv2.checkRange(colour, minVal=-_BRIGHTEST, maxVal=_BRIGHTEST)[0]:
+        return colour
+    return np.nan_to_num(colour, posinf=0, neginf=0).clip(-_BRIGHTEST, _BRIGHTEST)
+
+
+def _in_range(colour: Array, *, hdr: bool) -> Array:
+    """A new array."""
+    within = colour.clip(0, None if hdr else 1)
+    if hdr and within.max() > layout.MOST_COLOUR * layout.LEAST_MEAN / layout.MIDDLE_GREY:
+        np.minimum(within, layout.MOST_COLOUR / exposure(within), out=within)
+    return within
+
+
+def _unless_zero(values: Array) -> Array | None:
+    return values if values.any() else None
+
+
+@dataclass(frozen=True)
+class FrameLayers:
+    """All are float32. The frame's colour is `(colour + excess) * cover + glow`."""
+
+    colour: Array  # straight and within the engine's range, and with no junk where it is clear
+    excess: Array | None  # beyond that range
+    alpha: Array | None
+    covers: bool  # whether `cover` is the alpha, and not 1
+    glow: Array | None  # premultiplied light that covers next to nothing, as a flame's does
+
+    @classmethod
+    def of(cls, frame: Array, *, hdr: bool, premultiplied: bool) -> "FrameLayers":
+        is_float = frame.dtype.kind == "f"
+        colour = given = np.ascontiguousarray(to_float(frame[..., :3]))
+        if is_float:
+            colour = given = _finite(colour)
+        shares = alpha.opacity(frame) if frame.shape[2] == 4 else None
+        # Games leave the alpha of their screenshots at 0 all over.
+        covers, glow = False, None
+        if shares is not None and shares.max() > _FAINTEST and shares.min() < 1:
+            if covers := premultiplied:
+                colour = _finite(colour / np.maximum(shares, _FAINTEST))
+            # A pixel's colour is doubted only beside more solid ones, so faint pictures stay sharp.
+            most = np.maximum(cv2.dilate(shares, _AROUND), _FAINTEST)[..., None]
+            colour = alpha.filled(colour, np.where(shares > _FAINTEST, shares / most, 0))
+            if covers:
+                glow = _unless_zero(given - colour * shares)
+        if not is_float:
+            return cls(colour.clip(0, 1) if covers else colour, None, shares, covers, glow)
+        within = _in_range(colour, hdr=hdr)
+        return cls(within, _unless_zero(colour - within), shares, covers, glow)
+
+    def joined(self, colour: Array, jitter: Jitter, like: Array) -> Array:
+        """The frame whose `colour` has become this one, with the type of `like`."""
+        size = Size(*colour.shape[1::-1])
+
+        def enlarged(layer: Array) -> Array:
+            return resample.smooth(layer, size, jitter)
+
+        if self.excess is not None:
+            colour = colour + enlarged(self.excess)
+        if self.alpha is not None:
+            shares = enlarged(self.alpha)
+            colour = colour * shares if self.covers else colour
+            if self.glow is not None:
+                colour = colour + enlarged(self.glow)
+            colour = np.concatenate([colour, shares], axis=2)
+        colour = np.ascontiguousarray(colour)
+        if (depth := _DEPTHS.get(like.dtype.name)) is None:
+            return colour
+        return cv2.addWeighted(colour, white_of(like), colour, 0, 0, dtype=depth)
+
+
+# By how much the pictures are shrunk, the mean error after true motion that makes a cut. Aliased
+# detail differs from frame to frame, so at full size it takes a large one.
+_CUTS = {1: 0.3, 4: 0.12}
+_SAMPLED = np.s_[::5]
+
+
+class PreviousFrame(NamedTuple):
+    colour: Array
+    jitter: Jitter
+    hdr: bool
+    frames: int  # since the last reset, this one included
+
+
+def _compressed(previous: Array, current: Array) -> tuple[Array, Array]:
+    """Linear light in 0..1. Both get one exposure, so that a jump in brightness shows."""
+    gain = layout.RANGE_GAIN * exposure(current)
+    before, now = (
+        np.minimum(layout.RANGE_SLOPE * np.log10(1 + gain * light), 1)
+        for light in (previous, current)
+    )
+    return before, now
+
+
+def _is_cut(previous: Array, current: Array, vectors: Array) -> bool:
+    change = cv2.norm(previous[_SAMPLED], current[_SAMPLED], cv2.NORM_L1) / current[_SAMPLED].size
+    for shrink, limit in _CUTS.items():
+        if change > limit:
+            size = [max(side // shrink, 1) for side in current.shape[1::-1]]
+            before, now, steps = (
+                cv2.resize(picture, size, interpolation=cv2.INTER_AREA)
+                for picture in (previous, current, vectors / shrink)
+            )
+            flow.mismatch_of(before, now, steps, errors := np.empty(size[::-1], np.float32))
+            if errors.mean() > limit:
+                return True
+    return False
+
+
+class MotionTracker:
+    def __init__(self) -> None:
+        self.last: PreviousFrame | None = None
+        self._estimator = flow.Estimator()
+
+    @property
+    def frames(self) -> int:
+        return self.last.frames if self.last else 0
+
+    def _vectors(
+        self, last: PreviousFrame, now: PreviousFrame, motion: Array | str
+    ) -> Array | None:
+        pictures = _compressed(last.colour, now.colour) if now.hdr else (last.colour, now.colour)
+        shake = np.subtract(last.jitter, now.jitter, dtype=np.float32)  # which flow sees as motion
+        if isinstance(motion, str):
+            moved = self._estimator(*pictures)
+            return None if moved is None else moved.vectors - shake
+        return None if _is_cut(*pictures, motion + shake) else motion
+
+    def follow(
+        self, colour: Array, motion: Array | str | None, jitter: Jitter, *, hdr: bool, reset: bool
+    ) -> Array | None:
+        """The motion, or None where history starts afresh. `colour` must not change afterwards."""
+        last, now, vectors = self.last, PreviousFrame(colour, jitter, hdr, 1), None
+        if reset or (last and (last.colour.shape, last.hdr) != (colour.shape, hdr)):
+            last = None
+        if last and motion is not None:
+            vectors = self._vectors(last, now, motion)
+        self.last = now if vectors is None else now._replace(frames=self.frames + 1)
+        return vectors

@@ -1,0 +1,118 @@
+"""What this machine has: cores, free memory and GPUs."""
+
+import contextlib
+import math
+import os
+import platform
+import re
+import sys
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path, PurePosixPath
+
+from relume.limits import MAX_THREADS
+
+# How many cores this process may use.
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text(errors="replace").split()
+    except OSError:
+        return []
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[tuple[Path, bool]]:
+    """The folder of each Linux control group that this process is in or under, and if it is v1."""
+    for line in _words(root / "proc/self/cgroup"):
+        controllers, _, group = line.partition(":")[2].partition(":")
+        if not controllers or controller in controllers.split(","):
+            own = PurePosixPath(group.lstrip("/"))
+            for path in (own, *own.parents):  # a container sees its own group as the root
+                yield root / "sys/fs/cgroup" / controllers / path, bool(controllers)
+
+
+def _cpu_quotas(root: Path) -> Iterator[float]:
+    """Each group's limit, in cores."""
+    for folder, is_v1 in _cgroups(root, "cpu"):
+        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if is_v1 else ("cpu.max",)
+        values = [word for name in names for word in _words(folder / name)]
+        if len(values) == 2 and all(v.isdecimal() and int(v) for v in values):  # not max or -1
+            yield int(values[0]) / int(values[1])
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """Those in the affinity mask, but no more than a container's CPU limit keeps busy."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min([cores or 1, MAX_THREADS, *map(math.ceil, _cpu_quotas(root))])
+
+
+def _memory_left(root: Path) -> Iterator[int]:
+    """The bytes that are left under each group's limit."""
+    for folder, is_v1 in _cgroups(root, "memory"):
+        limit, used = ("memory.limit_in_bytes", "total_rss") if is_v1 else ("memory.max", "anon")
+        with contextlib.suppress(OSError, ValueError):
+            counts = _words(folder / "memory.stat")
+            yield int((folder / limit).read_text()) - int(counts[counts.index(used) + 1])
+
+
+def free_bytes(root: Path = Path("/")) -> int:
+    """The least of what the machine, a container and `ulimit` leave to this process."""
+    import psutil
+
+    rooms = [psutil.virtual_memory().available, *_memory_left(root)]
+    if sys.platform == "linux":
+        import resource
+
+        used = psutil.Process().memory_info()
+        for kind, taken in ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, used.data)):
+            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+                rooms.append(limit - taken)
+    return max(min(rooms), 0)
+
+
+# Finding a GPU that PyTorch can use. Where there is none, PyTorch is not imported to learn it.
+
+_ROOT = Path("/")
+# By PyTorch's name for each kind of build: the files that its driver has on Linux and on Windows.
+# Under WSL, every vendor's GPU is /dev/dxg.
+_DRIVERS = {
+    "cuda": (("dev/nvidiactl", "dev/nvgpu", "dev/dxg"), ("nvcuda.dll",)),
+    "hip": (("dev/kfd", "dev/dxg"), ("amdhip64*.dll",)),
+    "xpu": (("sys/module/i915", "sys/module/xe", "dev/dxg"), ("ze_loader.dll",)),
+}
+
+
+def drivers() -> set[str]:
+    """The kinds of GPU that may be here: "cuda", "hip", "xpu" and "mps"."""
+    if sys.platform == "darwin":
+        return {"mps"} if platform.machine() == "arm64" else set()
+    windows = sys.platform == "win32"
+    folder = Path(os.environ.get("SYSTEMROOT", r"C:\Windows"), "System32") if windows else _ROOT
+    return {
+        kind
+        for kind, patterns in _DRIVERS.items()
+        if any(any(folder.glob(pattern)) for pattern in patterns[windows])
+    }
+
+
+def torch_builds() -> set[str]:
+    """The kinds of GPU that the installed PyTorch was built for, by its `version.py`."""
+    spec = find_spec("torch")
+    if spec is None or spec.origin is None:
+        return set()
+    with contextlib.suppress(OSError, ValueError):
+        text = Path(spec.origin).with_name("version.py").read_text()
+        kinds = re.findall(r"""^(cuda|hip|xpu)\b[^=\n]*= *['"]""", text, re.MULTILINE)
+        return {*kinds, "mps"} if sys.platform == "darwin" else set(kinds)
+    return {*_DRIVERS, "mps"}  # only an import can tell
+
+
+def find_gpu() -> str | None:
+    """Its PyTorch device: "cuda" (also for ROCm), "xpu" or "mps"."""
+    if sys.modules.get("torch") is None and not ((found := drivers()) and found & torch_builds()):
+        return None
+    import torch
+
+    apis = {"cuda": torch.cuda, "xpu": torch.xpu, "mps": torch.backends.mps}
+    return next((name for name, api in apis.items() if api.is_available()), None)

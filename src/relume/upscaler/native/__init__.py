@@ -1,1 +1,0 @@
-"""The upscaler on the CPU kernels of native/upscaler. Python owns their memory."""

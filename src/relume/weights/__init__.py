@@ -1,1 +1,0 @@
-"""Models, and the files that hold them."""

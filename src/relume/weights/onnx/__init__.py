@@ -1,1 +1,0 @@
-"""Writing a model as an ONNX graph. Needs the `onnx` extra, and no PyTorch."""

@@ -1,0 +1,45 @@
+"""`relume bench --profile`. Its figures are not tested, only that they add up."""
+
+import json
+
+import pytest
+from support import FIXTURES
+
+from relume.bench import timing
+from relume.cli import app
+from relume.errors import RelumeError
+from relume.geometry import Size
+from relume.models.registry import load_model
+from relume.models.renderer.plan import make_plan, padded_size
+
+MODEL = FIXTURES / "model-v1.safetensors"
+COMMAND = ["bench", "--profile", "--model", str(MODEL), "--size", "70x50", "--threads", "1"]
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """Fresh processes, and the large product, are left to the test of plain `relume bench`."""
+    monkeypatch.setattr(timing, "in_fresh_process", lambda work, *arguments: work(*arguments))
+    monkeypatch.setattr(timing, "product_rate", lambda _: timing.Product("Given", 50.0))
+
+
+def test_the_stages_hold_all_the_work_once(in_this_process, capsys):
+    app([*COMMAND, "--json"])
+    (row,) = json.loads(capsys.readouterr().out)["timings"]
+    stages, layout = [stage for stage in row["stages"] if stage["blocks"]], load_model(MODEL).layout
+    macs = make_plan(layout, padded_size(layout, Size(70, 50))).macs()
+    assert sum(stage["gmacs"] * stage["seconds"] for stage in stages) == pytest.approx(macs / 1e9)
+    assert [stage["share"] for stage in stages] == [stage["gmacs"] / 50 for stage in stages]
+    sides = [stage["name"].split()[0] for stage in stages]
+    assert sides == ["Encoder", "Global", "Bridge", "Decoder"]
+
+
+def test_the_table_names_the_steps_around_the_network(in_this_process, capsys):
+    app(COMMAND)
+    shown = capsys.readouterr().out
+    assert all(words in shown for words in ("Share", "Encoder 32", "Optical flow"))
+
+
+def test_a_timing_that_runs_out_of_memory_is_an_error():
+    with pytest.raises(RelumeError, match="smaller size"):
+        timing.in_fresh_process(bytearray, 2**62)

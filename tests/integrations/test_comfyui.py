@@ -1,0 +1,144 @@
+"""The node, loaded and called as ComfyUI's documentation says. Two of its modules are mocked."""
+
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import clips
+import numpy as np
+import pytest
+import torch
+
+import relume
+
+NODE = Path(__file__).parents[2] / "integrations/comfyui/relume_node.py"
+FRAMES = np.stack(clips.pan(3, 48, 32)) / np.float32(255)
+
+
+class Interrupted(Exception):
+    pass
+
+
+@pytest.fixture
+def comfy(monkeypatch):
+    host = SimpleNamespace(total=None, done=0, stop_after=None)
+
+    def progress_bar(total):
+        host.total, host.done = total, 0
+        return SimpleNamespace(update=lambda steps: setattr(host, "done", host.done + steps))
+
+    def check():
+        if host.done == host.stop_after:
+            raise Interrupted
+
+    management = SimpleNamespace(throw_exception_if_processing_interrupted=check)
+    monkeypatch.setitem(sys.modules, "comfy.model_management", management)
+    monkeypatch.setitem(sys.modules, "comfy.utils", SimpleNamespace(ProgressBar=progress_bar))
+    spec = importlib.util.spec_from_file_location(NODE.stem, NODE)
+    host.module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(host.module)
+    host.node = host.module.NODE_CLASS_MAPPINGS["Relume"]
+    return host
+
+
+def run(comfy, images=FRAMES, **inputs):
+    """Every required input goes by name, and an optional one only if it is connected."""
+    widgets = {
+        name: kind[0] if isinstance(kind, list) else options.get("default")
+        for name, (kind, options) in comfy.node.INPUT_TYPES()["required"].items()
+    }
+    function = getattr(comfy.node(), comfy.node.FUNCTION)
+    outputs = function(**widgets | {"images": torch.as_tensor(images)} | inputs)
+    assert isinstance(outputs, tuple) and len(outputs) == len(comfy.node.RETURN_TYPES)
+    assert outputs[0].dtype == torch.float32
+    return outputs[0].numpy()
+
+
+def test_it_declares_what_comfyui_asks_for(comfy):
+    assert comfy.module.NODE_DISPLAY_NAME_MAPPINGS.keys() == {"Relume"}
+    assert comfy.node.RETURN_TYPES == ("IMAGE",) and isinstance(comfy.node.CATEGORY, str)
+    inputs = comfy.node.INPUT_TYPES()
+    assert inputs.keys() == {"required", "optional"}
+    for name, (kind, options) in (inputs["required"] | inputs["optional"]).items():
+        if kind == "FLOAT":
+            assert (
+                comfy.module._controls("", {"scale": 0, name: options["default"]})
+                == relume.Controls()
+            )
+            for end in ("min", "max"):
+                comfy.module._controls("", {"scale": 0, name: options[end]})
+        elif kind == "STRING":
+            assert isinstance(options["default"], str)
+        else:
+            assert kind in ("IMAGE", "MASK") or (isinstance(kind, list) and len(kind) > 1)
+
+
+@pytest.mark.parametrize(
+    ("preset", "widget", "scale"),
+    [("", 0, "auto"), ("", 1, 1), ("draft", 0, 0.5), ("draft", 1, 0.5), ("draft", 2, 2)],
+)
+def test_the_scale_of_a_new_or_a_stored_workflow(comfy, preset, widget, scale):
+    assert comfy.module._controls(preset, {"scale": widget}).scale == scale
+
+
+def test_stills_do_not_affect_one_another(comfy):
+    controls, given = relume.Controls(intensity=0.6, style=2), FRAMES.copy()
+    got = run(comfy, given, intensity=0.6, style="cinematic")
+    assert np.array_equal(got, [relume.Renderer().render(f, controls=controls) for f in FRAMES])
+    assert np.array_equal(given, FRAMES)  # ComfyUI caches it for other nodes
+    assert (comfy.done, comfy.total) == (3, 3)
+
+
+def test_a_clip_has_history_and_each_run_starts_afresh(comfy):
+    renderer = relume.Renderer()
+    want = [renderer.render(frame, motion="estimate") for frame in FRAMES]
+    assert np.array_equal(run(comfy, batch="clip"), want)
+    assert np.array_equal(run(comfy, batch="clip"), want)
+    assert not np.array_equal(run(comfy), want)
+
+
+def test_alpha_and_half_precision_are_taken(comfy):
+    images = torch.rand(1, 16, 24, 4, generator=torch.Generator().manual_seed(0)).half()
+    got = run(comfy, images)
+    assert np.array_equal(got[..., 3], images[..., 3]) and not np.array_equal(got, images)
+
+
+@pytest.mark.parametrize("shape", [(32, 48), (1, 32, 48), (3, 32, 48), (3, 1, 32, 48), (1, 8, 8)])
+def test_a_mask_of_any_documented_shape_keeps_the_edit_out(comfy, shape):
+    mask = torch.full(shape, 1.0001)
+    mask[..., : shape[-1] // 2] = 0
+    changed = run(comfy, mask=mask) != FRAMES
+    assert not changed[:, :, :24].any() and changed[:, :, 24:].mean() > 0.9
+
+
+def test_the_placeholder_mask_of_load_image_is_no_mask(comfy, caplog):
+    assert np.array_equal(run(comfy, mask=torch.zeros(1, 64, 64)), run(comfy))
+    assert "empty mask" in caplog.text
+
+
+def test_bad_input_is_explained(comfy):
+    with pytest.raises(relume.RelumeError, match="2 masks for 3 images"):
+        run(comfy, mask=torch.ones(2, 32, 48))
+    with pytest.raises(relume.RelumeError, match="Cannot load the model missing"):
+        run(comfy, model="missing")
+
+
+def test_it_stops_between_frames_when_interrupted(comfy):
+    comfy.stop_after = 1
+    with pytest.raises(Interrupted):
+        run(comfy)
+    assert comfy.done == 1
+
+
+def test_widgets_override_a_preset_and_its_file_is_watched(comfy, tmp_path):
+    path = tmp_path / "look.toml"
+    relume.save_preset(relume.Controls(tone=0.25, intensity=2), path)
+    want = run(comfy, tone=0.25, intensity=0.5)
+    assert np.array_equal(run(comfy, preset=str(path), intensity=0.5), want)
+    inputs = {"model": "default", "preset": str(path), "images": None}
+    before = comfy.node.IS_CHANGED(**inputs)
+    assert comfy.node.IS_CHANGED(**inputs) == before
+    os.utime(path, (1, 1))
+    assert comfy.node.IS_CHANGED(**inputs) != before

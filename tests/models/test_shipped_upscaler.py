@@ -1,0 +1,78 @@
+"""What users rely on in the shipped upscaler, on held-out clips of our own."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from support import FIXTURES
+
+import relume
+from relume.models.registry import as_upscaler
+from relume.training.evaluation.measures import psnr
+from relume.training.upscaling.clips import GAME, Clip, ClipSet
+from relume.training.upscaling.evaluation.scores import ClipEvaluation, upscaled
+
+CLIPS = ClipSet.open(FIXTURES / "clips-v1")
+
+
+@pytest.fixture(scope="module")
+def scores():
+    return {row.key: row.values for row in ClipEvaluation(CLIPS).scores(relume.Upscaler())}
+
+
+def test_it_is_small_and_carries_its_credits():
+    paths = list((Path(relume.__file__).parent / "models" / "shipped").glob("*.safetensors"))
+    assert as_upscaler("upscaler").name in [path.stem for path in paths]
+    for path in paths:
+        assert path.stat().st_size <= 10e6
+        assert "CC BY" in path.with_suffix(".md").read_text(encoding="utf-8")
+        assert "CC-BY" in as_upscaler(path).credits
+
+
+@pytest.mark.parametrize(
+    ("key", "baseline", "margin"),
+    [
+        ("psnr", "lanczos", 3),
+        ("psnr", "accumulation", 1),
+        ("psnr_trails", "lanczos", 0),
+        ("psnr_video", "lanczos", 0.3),
+        ("psnr_stills", "lanczos", 0.3),
+    ],
+)
+def test_it_beats_the_baselines(scores, key, baseline, margin):
+    assert scores[key]["model"] > scores[key][baseline] + margin
+
+
+def test_it_flickers_less_than_lanczos_and_leaves_no_trails(scores):
+    assert scores["flicker"]["model"] < scores["flicker"]["lanczos"]
+    assert scores["trails"]["model"] < scores["trails"]["lanczos"] + 0.05
+
+
+def test_the_engines_agree_over_sixteen_frames(isa):
+    game = next(clip for clip in CLIPS.load("held-out").values() if clip.kind == GAME)
+    looped = np.arange(16) % len(game.colour)
+    layers = (game.colour, game.target, game.jitter, game.motion, game.depth)
+    clip = Clip(GAME, *(layer[looped] for layer in layers))
+    native, reference = (upscaled(relume.Upscaler(backend=b), clip) for b in ("native", "torch"))
+    assert min(map(psnr, native, reference)) > 45
+
+
+@pytest.mark.parametrize("factor", [1, 1.3, 1.5, 2, 2.4, 3])
+def test_a_flat_colour_stays_flat_at_every_factor(factor):
+    upscaler, still = relume.Upscaler(factor=factor), np.zeros((40, 48, 2), np.float32)
+    for colour in ([0, 0, 0], [255, 255, 255], [128, 128, 128], [200, 40, 90]):
+        frame = np.full((40, 48, 3), colour, np.uint8)
+        for n in range(6):
+            output = upscaler.upscale(frame, motion=still, reset=n == 0)
+            assert abs(output.astype(int) - colour).max() <= 1
+
+
+@pytest.mark.parametrize("factor", [1.5, 2, 3])
+def test_a_still_is_at_least_as_good_as_lanczos_at_other_factors(factor):
+    target = Image.open(FIXTURES / "held-out-2-input.png").convert("RGB").crop((0, 0, 480, 156))
+    small = target.resize((round(480 / factor), round(156 / factor)), Image.Resampling.BICUBIC)
+    ours = relume.Upscaler(factor=factor).upscale(np.asarray(small))
+    lanczos = small.resize(target.size, Image.Resampling.LANCZOS)
+    ours, lanczos, target = (np.asarray(picture) / 255 for picture in (ours, lanczos, target))
+    assert psnr(ours, target) > psnr(lanczos, target)
