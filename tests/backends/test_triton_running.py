@@ -174,7 +174,7 @@ def test_auto_falls_back_when_a_graph_replays_nothing(cuda, monkeypatch, caplog)
 def test_auto_leaves_wrong_pixel_kernels_to_pytorch(cuda, monkeypatch, caplog):
     monkeypatch.setattr(check, "check", lambda *_: None)
     monkeypatch.setattr(passes.TritonPasses, "reproject", lambda _, history, __: history)
-    assert type(Renderer(MODEL, threads=1)._pixels).__name__ == "TensorPixels"
+    assert type(Renderer(MODEL, threads=1)._pixels).__name__ == "TensorPasses"
     assert "The step reproject is" in caplog.text
 
 

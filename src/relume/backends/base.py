@@ -7,7 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -17,9 +17,15 @@ from relume.errors import RelumeError
 from relume.geometry import Size
 from relume.models.renderer.layout import INPUT_CHANNELS
 from relume.models.renderer.model import RendererModel
-from relume.models.renderer.plan import Plan, make_plan
+from relume.models.renderer.plan import Plan, make_plan, padded_size
+
+if TYPE_CHECKING:
+    from relume.backends.passes import PixelPasses
+    from relume.backends.torch.device import DeviceContext
 
 EXACT_PRECISIONS = ("exact", "exact-blackwell")  # as an RTX 40 sums, and as an RTX 50 does
+# Multiply-accumulates a second, for estimates. The CPU's are for one thread.
+BF16_RATE, FP32_RATE, SLOW_RATE, GPU_RATE = 150e9, 50e9, 5e9, 5e12
 
 
 # What every engine offers, and what it is given.
@@ -65,11 +71,45 @@ class EngineInfo:
     threads: int
 
 
-class Engine(EngineInfo, abc.ABC):
+class RenderEngine(EngineInfo, abc.ABC):
+    """What the `Renderer` stage needs of a network that edits a frame."""
+
+    context: "CpuContext | DeviceContext"  # where its frames are kept
+    uses_history = True
+    works_at_full_size = False  # whether `scale="auto"` leaves even large frames as they are
+
+    @abc.abstractmethod
+    def passes(self, *, checked: bool) -> "PixelPasses":
+        """The per-pixel passes that go with it. `checked` tries fast ones against the reference."""
+
+    @abc.abstractmethod
+    def predict(self, passes: "PixelPasses", inputs: FrameInputs) -> AnyArray:
+        """The edited image, [H, W, 3] in 0..1, which is also the next frame's history."""
+
+    @abc.abstractmethod
+    def macs(self, size: Size) -> int:
+        """Multiply-accumulates for a frame."""
+
+    @property
+    def mac_rate(self) -> float:
+        """About how many of those it does in a second."""
+        return SLOW_RATE * self.threads if self.device == "cpu" else GPU_RATE
+
+    @abc.abstractmethod
+    def peak_bytes(self, size: Size, *, history: bool) -> int:
+        """On the CPU, about the most that it and its passes hold at once.
+
+        The caller's frame, the model's own tensors and the interpreter are not counted.
+        """
+
+
+class Engine(RenderEngine):
     """Runs one model. `run`, `backend`, `device`, `precision` and `threads` are public."""
 
     def __init__(self, model: RendererModel, precision: str, threads: int) -> None:
         self.layout, self.precision, self.threads = model.layout, precision, threads
+        self._blend_scale = model.blend_scale
+        self.works_at_full_size = model.layout.field == "nvidia" or precision in EXACT_PRECISIONS
 
     def run(self, lanes: Array) -> Array:
         """From the lanes of a padded field, [Fh, Fw, 16], to its head, [Fh, Fw, 4] float32."""
@@ -86,6 +126,20 @@ class Engine(EngineInfo, abc.ABC):
 
     @abc.abstractmethod
     def _run(self, plan: Plan, lanes: Array) -> Array: ...
+
+    def plan_for(self, frame: Size) -> Plan:
+        return make_plan(self.layout, padded_size(self.layout, frame))
+
+    def predict(self, passes: "PixelPasses", inputs: FrameInputs) -> AnyArray:
+        return passes.blend_history(inputs, passes.head(inputs), self._blend_scale)
+
+    def macs(self, size: Size) -> int:
+        return self.plan_for(size).macs()
+
+    def peak_bytes(self, size: Size, *, history: bool) -> int:
+        from relume.backends.cpu.renderer import peak_bytes  # a GPU needs no compiled module
+
+        return peak_bytes(self.plan_for(size), size, self.precision, history=history)
 
 
 # What every engine of the upscaler does.

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from relume.backends.base import EXACT_PRECISIONS, Engine, UpscalerEngine
+from relume.backends.base import EXACT_PRECISIONS, Engine, RenderEngine, UpscalerEngine
 from relume.errors import RelumeError, first_line, require
 from relume.limits import check_threads
-from relume.models.base import PRECISIONS, Precision
-from relume.models.registry import ModelSource, as_renderer
+from relume.models.base import PRECISIONS, Model, Precision
+from relume.models.registry import KINDS, ModelSource, as_kind, as_renderer
 from relume.models.renderer.layout import INPUT_CHANNELS
 from relume.models.renderer.model import RendererModel
+from relume.models.still.model import StillModel
 from relume.models.upscaler.model import UpscalerModel
 from relume.system import find_gpu, usable_cores
 
@@ -32,6 +33,12 @@ def _gpu() -> str | None:
     except Exception as error:  # a broken install may raise anything on import
         _log.warning("PyTorch does not load, so no GPU is used: %s", first_line(error))
         return None
+
+
+def _thread_count(threads: int | None) -> int:
+    threads = usable_cores() if threads is None else threads
+    check_threads(threads)
+    return threads
 
 
 def _options(backend: str, device: str) -> list[tuple[str, str]]:
@@ -139,8 +146,7 @@ def create_engine(
     if precision not in (None, *PRECISIONS, *_NATIVE_PRECISIONS):
         choices = ", ".join((*PRECISIONS, *_NATIVE_PRECISIONS))
         raise RelumeError(f"There is no precision {precision!r}. Choose from {choices}.")
-    threads = usable_cores() if threads is None else threads
-    check_threads(threads)
+    threads = _thread_count(threads)
     device = str(device)  # it may be a torch.device
     if backend == "native" and device not in ("auto", "cpu"):
         raise RelumeError(f"The native backend runs on the CPU. For {device!r}, choose 'torch'.")
@@ -163,7 +169,28 @@ def create_engine(
     )
 
 
-# Which engine runs an upscaler.
+def _check_float(model: Model, precision: str | None) -> None:
+    if precision not in (None, "float"):
+        raise RelumeError(
+            f"{model.name} runs only in float precision, not in {precision}. Leave it out."
+        )
+
+
+def create_still_engine(
+    model: StillModel, backend: str, device: str, precision: str | None, threads: int | None
+) -> RenderEngine:
+    if backend not in ("auto", "torch"):
+        raise RelumeError(
+            f"{model.name} runs only on the torch backend, not on {backend}. Leave it out, "
+            "or choose the model default."
+        )
+    _check_float(model, precision)
+    threads = _thread_count(threads)
+    model.check_runnable()
+    from relume.backends.torch.still import StillEngine
+
+    return StillEngine(model, threads, (_gpu() or "cpu") if device == "auto" else str(device))
+
 
 _UPSCALER_BACKENDS = ("auto", "native", "torch")
 
@@ -175,7 +202,7 @@ def create_upscaler_engine(
         raise RelumeError(
             f"The upscaler has no backend {backend!r}. Choose from {', '.join(_UPSCALER_BACKENDS)}."
         )
-    check_threads(threads := usable_cores() if threads is None else threads)
+    threads = _thread_count(threads)
     device = str(device)  # it may be a torch.device
     if backend != "torch" and device in ("auto", "cpu"):
         from relume.backends.cpu.upscaler import CpuUpscalerEngine
@@ -193,14 +220,26 @@ def create_upscaler_engine(
 
 
 def to_module(model: ModelSource = "default", *, precision: str | None = None) -> "torch.nn.Module":
-    """The model as a differentiable module, from lanes [B, Fh, Fw, 16] to the head [B, Fh, Fw, 4].
+    """The model as a differentiable module, with its own copy of the weights.
 
-    It has its own copy of the weights. In fp8, gradients pass straight through each rounding.
+    A renderer goes from its input channels [B, Fh, Fw, 16] to the head [B, Fh, Fw, 4], and in fp8
+    gradients pass straight through each rounding. An upscaler goes from [B, 20, h, w] to its head,
+    [B, values, h, w]. A model for stills goes from RGB [B, 3, H, W] in 0..1 to the edit.
     """
     if precision is not None and precision not in PRECISIONS:
         raise RelumeError(f"precision is {precision!r}. Choose {' or '.join(PRECISIONS)}.")
+    model = as_kind(model, *KINDS.values())
+    model.check_runnable()
     require("torch", "torch")
-    from relume.backends.torch.renderer import Network
+    if isinstance(model, RendererModel):
+        from relume.backends.torch.renderer import Network
 
-    model = as_renderer(model)
-    return Network.from_model(model, precision or model.precision)
+        return Network.from_model(model, precision or model.precision)
+    _check_float(model, precision)
+    if isinstance(model, UpscalerModel):
+        from relume.backends.torch.upscaler import UpscalerNetwork
+
+        return UpscalerNetwork(model)
+    from relume.backends.torch.still import StillNetwork
+
+    return StillNetwork.from_model(as_kind(model, StillModel))

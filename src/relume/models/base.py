@@ -3,18 +3,19 @@
 import abc
 import hashlib
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 
 from relume.arrays import Array
-from relume.errors import RelumeError
+from relume.errors import RelumeError, is_installed, require
+from relume.geometry import Size
 
 Precision = Literal["float", "fp8"]
 PRECISIONS: tuple[Precision, ...] = ("float", "fp8")
 Shapes = Mapping[str, tuple[int, ...]]
-# Reads a file's tensors, once it has checked that they have these shapes.
-TensorReader = Callable[[Shapes], dict[str, Array]]
+BASIC_CONTROLS = frozenset({"tone", "structure"})
+ALL_CONTROLS = BASIC_CONTROLS | {"style", "skin", "auto_mask"}  # that a network can see
 
 
 def match_shapes(wanted: Shapes, found: Shapes) -> None:
@@ -26,6 +27,18 @@ def match_shapes(wanted: Shapes, found: Shapes) -> None:
             raise RelumeError(f"Tensor {key} has shape {shape[:8]}, not {wanted[key]}.")
 
 
+class StoredTensors(NamedTuple):
+    """The tensors of an open file."""
+
+    shapes: Shapes
+    read_one: Callable[[str], Array]
+
+    def read(self, wanted: Shapes) -> dict[str, Array]:
+        """Shapes are checked before any is read, so that an oversized tensor costs no memory."""
+        match_shapes(wanted, self.shapes)
+        return {key: self.read_one(key) for key in self.shapes}
+
+
 class Model(abc.ABC):
     """A network and its weights, from `load_model`. Only `name` and `precision` are public.
 
@@ -35,15 +48,18 @@ class Model(abc.ABC):
     noun: ClassVar[str]  # what messages call this kind
     format: ClassVar[str]  # these two mark its files
     version: ClassVar[int]
+    extra: ClassVar[str] = ""  # the one that running it needs, if any, and the modules from it
+    requirements: ClassVar[tuple[str, ...]] = ()
 
     name: str
     precision: Precision  # what it was trained for, and so its default
     tensors: Mapping[str, Array]
     credits: str
+    controls: frozenset[str]  # those that it was trained for
 
     @classmethod
     @abc.abstractmethod
-    def from_file(cls, metadata: Mapping[str, str], read_tensors: TensorReader) -> Self: ...
+    def from_file(cls, metadata: Mapping[str, str], tensors: StoredTensors) -> Self: ...
 
     @abc.abstractmethod
     def metadata(self) -> dict[str, str]:
@@ -56,6 +72,16 @@ class Model(abc.ABC):
         Job state stores the digest, which hashes the `repr` of this. So the names of the classes
         and fields in it must never change.
         """
+
+    @abc.abstractmethod
+    def describe(self, frame: Size) -> dict[str, Any]:
+        """What `relume inspect` says of this kind alone, with `field` and `macs` for a frame."""
+
+    def is_runnable(self) -> bool:
+        return all(map(is_installed, self.requirements))
+
+    def check_runnable(self) -> None:
+        require(self.extra, *self.requirements)
 
     def digest(self) -> str:
         """A SHA-256 of all that decides the model's output."""

@@ -20,6 +20,7 @@ from relume.models.importers.container import (
     sha256,
 )
 from relume.models.renderer.model import RendererModel
+from relume.models.still.model import StillModel
 from relume.models.upscaler.model import UpscalerModel
 
 _SHIPPED = Path(__file__).parent / "shipped"
@@ -27,8 +28,10 @@ _SHIPPED = Path(__file__).parent / "shipped"
 KINDS: dict[str, type[Model]] = {
     "default": RendererModel,
     "fast": RendererModel,
+    "still": StillModel,
     "upscaler": UpscalerModel,
 }
+RENDER_KINDS: tuple[type[Model], ...] = (RendererModel, StillModel)  # that `relume render` takes
 ModelSource = Model | str | os.PathLike[str]
 # Models that only Relume 0.1 shipped, each with the beginning of its digest.
 RETIRED = {
@@ -209,13 +212,20 @@ def as_kind(source: ModelSource, *kinds: type[store.Kind]) -> store.Kind:
     return model
 
 
-def as_model(source: ModelSource) -> RendererModel:
+def as_model(source: ModelSource) -> Model:
     """Any model that `relume render` takes."""
-    return as_kind(source, RendererModel)
+    return as_kind(source, *RENDER_KINDS)
 
 
 def as_renderer(source: ModelSource) -> RendererModel:
-    return as_kind(source, RendererModel)
+    """For what works on the transformer itself: its engines, its blocks and its training."""
+    model = as_model(source)
+    if not isinstance(model, RendererModel):
+        raise RelumeError(
+            f"{model.name} is {model.noun}, and this needs one with the renderer's transformer "
+            "blocks. Choose default or fast."
+        )
+    return model
 
 
 def as_upscaler(source: ModelSource = "upscaler") -> UpscalerModel:

@@ -1,11 +1,11 @@
 """What `relume inspect` says of a model of any kind: its hashes, its work and its weight map."""
 
 import math
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from relume.arrays import Array
-from relume.geometry import Size, round_up
+from relume.geometry import Size
 from relume.models.importers import records
 from relume.models.importers.container import (
     FILE_HASHES,
@@ -18,8 +18,6 @@ from relume.models.importers.container import (
 )
 from relume.models.renderer.model import RendererModel
 from relume.models.renderer.plan import Block, make_plan, padded_size
-from relume.models.upscaler.layout import HEAD_WIDTH, PAD_MULTIPLE, WINDOW, Layout
-from relume.models.upscaler.model import UpscalerModel
 
 Json = dict[str, Any]
 
@@ -88,9 +86,6 @@ def _describe_renderer(container: Container, model: RendererModel, frame: Size) 
         "model": model.name,
         "network": network_of(model.layout),
         "resources": dict(container.networks),
-        "precision": model.precision,
-        "controls": sorted(model.controls),
-        "blend_scale": model.blend_scale,
         "credits": model.credits,
         "hashes": _hashes(container, model),
         "blocks": len(blocks),
@@ -98,40 +93,8 @@ def _describe_renderer(container: Container, model: RendererModel, frame: Size) 
         "payload_bytes": sum(block["bytes"] for block in blocks),
         "parameters": sum(block["parameters"] for block in blocks),
         "size": list(frame),
-        "field": list(plan.size),
-        "macs": plan.macs(),
-        "layout": model.layout.to_dict(),
+        **model.describe(frame),
         "map": blocks,
-    }
-
-
-# The pixels to a token, of each stage. The residual's perceptron sees each pixel.
-_AREAS = {"detail": 1, "embed": 4, "encoder1": 4, "decoder1": 4, "head": 4}
-_AREAS |= {"merge1": 16, "encoder2": 16, "decoder2": 16, "expand1": 16}
-_COARSEST = 64
-
-
-def macs_per_pixel(layout: Layout) -> float:
-    total = 0.0
-    for name, shape in layout.shapes().items():
-        work = math.prod(shape) if len(shape) == 2 else 0
-        if name.endswith("table"):  # each head mixes a window's values, and attention scores them
-            work = shape[0] * WINDOW**2 * HEAD_WIDTH * (1 + (".attention." in name))
-        total += work / _AREAS.get(name.partition(".")[0], _COARSEST)
-    return total
-
-
-def _describe_upscaler(model: UpscalerModel, frame: Size) -> Json:
-    layout, padded = model.layout, Size(*(round_up(side, PAD_MULTIPLE) for side in frame))
-    return {
-        "layout": layout.to_dict(),
-        "field": padded,
-        "macs": round(padded.area * macs_per_pixel(layout)),
-        "map": [
-            asdict(block)
-            | {"parameters": sum(map(math.prod, block.shapes(layout.table_mixer).values()))}
-            for block in layout.blocks
-        ],
     }
 
 
@@ -149,5 +112,4 @@ def describe(container: Container, frame: Size) -> Json:
         "size": frame,
         "credits": model.credits,
     }
-    assert isinstance(model, UpscalerModel)
-    return report | _describe_upscaler(model, frame)
+    return report | model.describe(frame)

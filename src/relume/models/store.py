@@ -13,7 +13,7 @@ import safetensors.numpy
 from relume.arrays import Array
 from relume.errors import RelumeError
 from relume.files import atomic_write
-from relume.models.base import Model, Shapes, match_shapes
+from relume.models.base import Model, StoredTensors
 
 TensorFile = Any  # what `safetensors.safe_open` gives, which has no annotations
 Kind = TypeVar("Kind", bound=Model)
@@ -67,12 +67,7 @@ def decoding(metadata: dict[str, str], version: int) -> Iterator[None]:
 
 
 def read(file: TensorFile, kind: type[Kind]) -> Kind:
-    def read_tensors(shapes: Shapes) -> dict[str, Array]:
-        keys = file.keys()
-        # Before any is read, so that an oversized tensor costs no memory.
-        match_shapes(shapes, {key: tuple(file.get_slice(key).get_shape()) for key in keys})
-        return {key: file.get_tensor(key) for key in keys}
-
-    metadata = file.metadata()
+    metadata, keys = file.metadata(), file.keys()
     with decoding(metadata, kind.version):
-        return kind.from_file(metadata, read_tensors)
+        shapes = {key: tuple(file.get_slice(key).get_shape()) for key in keys}
+        return kind.from_file(metadata, StoredTensors(shapes, file.get_tensor))

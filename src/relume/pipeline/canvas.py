@@ -6,7 +6,7 @@ import numpy as np
 
 from relume import resample
 from relume.arrays import AnyArray, as_like, contiguous, copy_of, size_of
-from relume.backends.base import EXACT_PRECISIONS
+from relume.backends.base import EXACT_PRECISIONS, RenderEngine
 from relume.geometry import Size
 from relume.limits import check_size
 from relume.models.renderer.layout import Layout
@@ -53,11 +53,34 @@ def scale_for(frame: Size, controls: Controls, layout: Layout, precision: str) -
     return WORKING_LINES / min(frame)
 
 
+def working_scale(frame: Size, controls: Controls, engine: RenderEngine) -> float:
+    """`controls.scale` as a number.
+
+    The shorter side says how large things are drawn, since a wider frame only shows more of them.
+    The whole frame counts, so that a part of it gets the same look.
+    """
+    if controls.scale != "auto":
+        return controls.scale
+    if engine.works_at_full_size or controls.working_size or min(frame) <= MOST_LINES:
+        return 1.0
+    return WORKING_LINES / min(frame)
+
+
 @dataclass(frozen=True)
 class Canvas:
     source: Size  # of the rendered part of the frame
     scaled: Size
     repeats: bool
+
+    @classmethod
+    def of(cls, frame: Size, controls: Controls, engine: RenderEngine) -> "Canvas":
+        source = Size(*rendered_part(frame, controls)[2:])
+        scale = working_scale(frame, controls, engine)
+        factor = scale * (controls.working_size or max(source)) / max(source)
+        scaled = Size(*(max(1, int(side * factor + 0.5)) for side in source))
+        canvas = cls(source, scaled, controls.wrap)
+        check_size(f"With this scale and padding, the {source} frame", *canvas.size)
+        return canvas
 
     @classmethod
     def fit(cls, frame: Size, controls: Controls, layout: Layout, precision: str) -> "Canvas":
@@ -71,7 +94,8 @@ class Canvas:
 
     @property
     def size(self) -> Size:
-        return Size(*(side + 2 * WRAP_MARGIN * self.repeats for side in self.scaled))
+        margins = 2 * WRAP_MARGIN if self.repeats else 0
+        return Size(*(side + margins for side in self.scaled))
 
     @property
     def shrinks(self) -> bool:

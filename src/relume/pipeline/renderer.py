@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Literal, cast
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -18,16 +18,16 @@ from relume.arrays import (
     size_of,
     white_of,
 )
-from relume.backends.base import EXACT_PRECISIONS, CpuContext, Engine, FrameInputs
-from relume.backends.exact.passes import ExactPasses, store_as_original, truncate_to_half
+from relume.backends.base import EXACT_PRECISIONS, FrameInputs, RenderEngine
+from relume.backends.exact.passes import store_as_original, truncate_to_half
 from relume.backends.passes import PixelPasses
-from relume.backends.select import create_engine
+from relume.backends.select import create_engine, create_still_engine
 from relume.errors import RelumeError
 from relume.geometry import Size
 from relume.limits import SEEDS, check_seed
 from relume.models.registry import ModelSource, as_model
-from relume.models.renderer.plan import make_plan, padded_size
-from relume.pipeline.canvas import Canvas
+from relume.models.still.model import StillModel
+from relume.pipeline.canvas import Canvas, working_scale
 from relume.pipeline.controls import Controls, Rect, weighs_bands
 from relume.pipeline.inputs import (
     Guides,
@@ -36,14 +36,9 @@ from relume.pipeline.inputs import (
     fitted_guides,
     rendered_part,
 )
-from relume.pipeline.memory import render_bytes
 from relume.pipeline.stage import (
-    BF16_RATE,
-    FP32_RATE,
-    GPU_RATE,
     PIXEL_SECONDS,
     PIXEL_THREADS,
-    SLOW_RATE,
     Stage,
     StageInputs,
     StageState,
@@ -53,8 +48,7 @@ from relume.pipeline.temporal import TemporalState, conditioning_for, idle_contr
 from relume.resample import reweighted
 
 if TYPE_CHECKING:
-    from relume.backends.torch.device import DeviceContext
-    from relume.backends.torch.engine import DeviceEngine
+    pass
 
 
 # The colour grade that styles 1 and 2 put on the network's picture.
@@ -80,40 +74,8 @@ def graded(picture: AnyArray, style: int, tone: float) -> AnyArray:
 
 # From one frame to the next picture, with the history of a stream.
 
+_PIXEL_BYTES = 12  # float32 RGB
 _log = logging.getLogger("relume")
-
-
-def _pixels_for(engine: Engine, *, checked: bool) -> PixelPasses:
-    if engine.precision in EXACT_PRECISIONS:
-        return ExactPasses(engine)
-    if engine.backend == "native":
-        from relume.backends.cpu.renderer import (
-            CpuPasses,  # a GPU needs none of the compiled modules
-        )
-
-        return CpuPasses(engine)  # type: ignore[arg-type]
-    if engine.backend == "triton":
-        from relume.backends.triton.passes import TritonPasses, checked_passes
-
-        return checked_passes(engine) if checked else TritonPasses(engine)  # type: ignore[arg-type]
-    from relume.backends.torch.engine import TensorPasses
-
-    return TensorPasses(engine)
-
-
-def _throughput(engine: Engine) -> float:
-    """About how many multiply-adds it does in a second."""
-    if engine.device != "cpu":
-        return GPU_RATE
-    from relume.backends.cpu.renderer import CpuEngine
-
-    if not isinstance(engine, CpuEngine) or engine.isa.name == "portable":
-        return SLOW_RATE * engine.threads
-    return (BF16_RATE if engine.isa.pack == 2 else FP32_RATE) * engine.threads
-
-
-def _context_of(engine: Engine) -> "CpuContext | DeviceContext":
-    return CpuContext() if engine.backend == "native" else cast("DeviceEngine", engine).context
 
 
 def _edited(
@@ -135,7 +97,7 @@ class Renderer(Stage):
     The arguments are those of `create_engine`. `seed` offsets the counter that seeds the noise.
     """
 
-    engine: Engine
+    engine: RenderEngine
     needs_sdr = True
 
     def __init__(
@@ -150,19 +112,19 @@ class Renderer(Stage):
     ) -> None:
         check_seed(seed)
         model = as_model(model)
-        self.engine = engine = create_engine(
-            model, backend=backend, device=device, precision=precision, threads=threads
-        )
+        if isinstance(model, StillModel):
+            engine = create_still_engine(model, backend, device, precision, threads)
+        else:
+            engine = create_engine(
+                model, backend=backend, device=device, precision=precision, threads=threads
+            )
         if model.precision == "float" and engine.precision not in ("float", "int8"):
             _log.warning(
                 "%s was trained for float precision; %s adds grain.", model.name, engine.precision
             )
-        self.model_name, self._blend_scale, self._seed = model.name, model.blend_scale, seed
+        self.engine, self.model_name, self._seed = engine, model.name, seed
         self._trained, self._exact = model.controls, engine.precision in EXACT_PRECISIONS
-        self._pixels, self.context = (
-            _pixels_for(engine, checked=backend == "auto"),
-            _context_of(engine),
-        )
+        self._pixels, self.context = engine.passes(checked=backend == "auto"), engine.context
         self._warned: set[str] = set()
         self._past: TemporalState | None = None
 
@@ -200,7 +162,7 @@ class Renderer(Stage):
             ui, backbuffer = None, None if controls.enabled else backbuffer
         context, size = self.context, size_of(frame := checked_frame(frame))
         part = rendered_part(size, controls)
-        canvas = Canvas.fit(size, controls, self.engine.layout, self.engine.precision)
+        canvas = Canvas.of(size, controls, self.engine)
         subject = f"a {size} frame with {self.model_name}"
         try:
             with context.working(subject):
@@ -269,20 +231,33 @@ class Renderer(Stage):
     def cut_finder(self) -> TemporalStream:
         return _CutFinder(self.engine)
 
+    def working_scale(self, size: Size, controls: Controls) -> float:
+        return working_scale(size, controls, self.engine)
+
     def memory_bytes(self, size: Size, controls: Controls, *, history: bool) -> int:
-        engine = self.engine
-        if engine.device != "cpu":
+        if self.engine.device != "cpu":
             return 0  # the device's memory is the engine's to report
-        return render_bytes(
-            engine.layout, size, controls, precision=engine.precision, history=history
-        )
+        canvas = Canvas.of(size, controls, self.engine)
+        # Beside the engine's own, the images on the canvas, and those of the rendered part.
+        on_canvas = (controls.passes - 1) * (3 if history else 1)
+        on_canvas += sum((controls.style > 0, controls.passes > 1))
+        at_source = 0
+        if weighs_bands(controls):
+            at_source = 4  # colour, edit, blur and result
+        elif not canvas.is_source:
+            at_source = 3
+        if self._exact and canvas.shrinks:
+            at_source += 3  # the guided filter's steps in NumPy
+        pixels = on_canvas * canvas.size.area + at_source * canvas.source.area
+        if canvas.source != size:
+            pixels += size.area
+        return self.engine.peak_bytes(canvas.size, history=history) + _PIXEL_BYTES * pixels
 
     def seconds_per_frame(self, size: Size, controls: Controls) -> float:
         engine = self.engine
-        canvas = Canvas.fit(size, controls, engine.layout, engine.precision)
-        plan = make_plan(engine.layout, padded_size(engine.layout, canvas.size))
+        work = engine.macs(Canvas.of(size, controls, engine).size) * controls.passes
         around = size.area * PIXEL_SECONDS / min(engine.threads, PIXEL_THREADS)
-        return plan.macs() * controls.passes / _throughput(engine) + around
+        return work / engine.mac_rate + around
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:
@@ -333,7 +308,7 @@ class Renderer(Stage):
         picture = passes[0].colour
         for inputs in passes:
             inputs = replace(inputs, colour=picture)
-            neural = pixels.blend_history(inputs, pixels.head(inputs), self._blend_scale)
+            neural = self.engine.predict(pixels, inputs)
             next_past.history.append(kept := truncate_to_half(neural) if self._exact else neural)
             if controls.style and controls.tone:
                 neural = graded(kept, controls.style, controls.tone)
@@ -375,14 +350,21 @@ class Renderer(Stage):
             past and past.goes_on_with(canvas, conditioning, controls.passes)
         ):
             past = None
+        if past and not self.engine.uses_history and guides.motion is not None:
+            self._warn(
+                f"{self.model_name} is made for stills and renders each frame by itself, so a "
+                "video may flicker. The model default keeps it steady."
+            )
         histories: list[AnyArray | None] = [None] * controls.passes
         confidence = None
         if past and guides.motion is not None:
-            if moved := past.motion_to(self._pixels, watched, guides.motion):
+            # Even without history, since the stages after this one start afresh at its cuts.
+            moved = past.motion_to(self._pixels, watched, guides.motion)
+            if moved is None:
+                past = None
+            elif self.engine.uses_history:
                 histories = [self._pixels.reproject(old, moved.vectors) for old in past.history]
                 confidence = moved.confidence
-            else:
-                past = None
         frames = past.frames if past else 0
         first = FrameInputs(
             canvas.pad(scaled),
@@ -406,8 +388,9 @@ _SAMPLES = 10_000
 class _CutFinder(TemporalStream):
     needs_sdr = True
 
-    def __init__(self, engine: Engine) -> None:
-        self._pixels, self._frames = PixelPasses(engine), 0
+    def __init__(self, engine: RenderEngine) -> None:
+        self._engine, self._frames = engine, 0
+        self._pixels = PixelPasses(engine)  # type: ignore[arg-type]  # it runs no network
         self._part: Array | None = None  # of the last frame
         self._past: TemporalState | None = None  # stands for it after `load_state_dict`
 
@@ -420,13 +403,13 @@ class _CutFinder(TemporalStream):
         self._frames = self._past.frames if self._past else 0
 
     def process(self, frame: Array, inputs: StageInputs) -> Array:
-        controls, engine = inputs.controls, self._pixels.engine
+        controls, engine = inputs.controls, self._engine
         if inputs.backbuffer is not None and inputs.ui is None:
             frame = fitted_backbuffer(inputs.backbuffer, frame)
         left, top, width, height = rect = rendered_part(size_of(frame), controls)
         part = frame[top : top + height, left : left + width]
         guides = fitted_guides(size_of(frame), rect, controls, inputs.motion, None, None)
-        canvas = Canvas.fit(size_of(frame), controls, engine.layout, engine.precision)
+        canvas = Canvas.of(size_of(frame), controls, engine)
         if (
             inputs.reset
             or controls.reset

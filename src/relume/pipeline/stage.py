@@ -10,9 +10,7 @@ from relume.backends.base import CpuContext, EngineInfo
 from relume.geometry import Size
 from relume.pipeline.controls import Controls
 
-# Multiply-adds a second, for `Stage.seconds_per_frame`. The CPU's are for one thread.
-BF16_RATE, FP32_RATE, SLOW_RATE, GPU_RATE = 150e9, 50e9, 5e9, 5e12
-PIXEL_SECONDS, PIXEL_THREADS = 100e-9, 4  # for flow and codecs, which few threads share
+PIXEL_SECONDS, PIXEL_THREADS = 100e-9, 4  # estimates for flow and codecs, which few threads share
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,6 +94,10 @@ class Stage(TemporalStream):
 
     def output_size(self, size: Size) -> Size:
         return size
+
+    def working_scale(self, size: Size, controls: Controls) -> float | None:
+        """`controls.scale` as a number, or None if the stage has no such control."""
+        return None
 
     @abc.abstractmethod
     def memory_bytes(self, size: Size, controls: Controls, *, history: bool) -> int:

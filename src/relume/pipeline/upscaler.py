@@ -8,7 +8,14 @@ import numpy as np
 
 from relume import resample
 from relume.arrays import AnyArray, Array, astype, is_tensor, size_of, to_numpy
-from relume.backends.base import CpuContext, UpscalerEngine, enough_memory
+from relume.backends.base import (
+    FP32_RATE,
+    GPU_RATE,
+    SLOW_RATE,
+    CpuContext,
+    UpscalerEngine,
+    enough_memory,
+)
 from relume.backends.select import create_upscaler_engine
 from relume.errors import RelumeError
 from relume.geometry import Size
@@ -17,13 +24,9 @@ from relume.media.jitter import Jitter
 from relume.models.registry import ModelSource, as_upscaler
 from relume.pipeline.controls import Controls
 from relume.pipeline.inputs import checked_frame, checked_motion, checked_plane
-from relume.pipeline.memory import upscale_bytes
 from relume.pipeline.stage import (
-    FP32_RATE,
-    GPU_RATE,
     PIXEL_SECONDS,
     PIXEL_THREADS,
-    SLOW_RATE,
     Stage,
     StageInputs,
     StageState,
@@ -165,6 +168,10 @@ def checked_depth(depth: object, frame: Size, factor: float) -> Array | None:
 
 _PREVIOUS, _ENGINE = "upscaler.seen", "upscaler.state."  # in the stored state
 _WORK = 80_000  # multiply-adds for each pixel of the input
+_BYTES = {
+    "native": (400, 120),
+    "torch": (2000, 1500),
+}  # for each pixel of the input, and the output
 
 
 def _previous_frame(state: StageState) -> "PreviousFrame | None":
@@ -293,7 +300,8 @@ class Upscaler(Stage):
         return enlarged(size, self.factor)
 
     def memory_bytes(self, size: Size, controls: Controls, *, history: bool) -> int:
-        return upscale_bytes(self.engine, size, self.output_size(size))
+        each_input, each_output = _BYTES[self.backend if self.device == "cpu" else "native"]
+        return each_input * size.area + each_output * self.output_size(size).area
 
     def seconds_per_frame(self, size: Size, controls: Controls) -> float:
         threads, rate = self.engine.threads, FP32_RATE if self.backend == "native" else SLOW_RATE

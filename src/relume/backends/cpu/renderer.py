@@ -9,7 +9,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from relume.arrays import Array
-from relume.backends.base import BufferPool, Engine, FrameInputs, enough_memory
+from relume.backends.base import (
+    BF16_RATE,
+    FP32_RATE,
+    BufferPool,
+    CpuContext,
+    Engine,
+    FrameInputs,
+    enough_memory,
+)
 from relume.backends.cpu import _kernels
 from relume.backends.cpu.runtime import (
     ThreadPool,
@@ -20,6 +28,7 @@ from relume.backends.cpu.runtime import (
 )
 from relume.backends.passes import GUIDED_FILTER, PixelPasses
 from relume.errors import RelumeError
+from relume.geometry import Size
 from relume.models import e4m3
 from relume.models.base import Precision
 from relume.models.renderer.layout import HEAD_VALUES
@@ -30,8 +39,6 @@ from relume.models.renderer.plan import (
     Block,
     Plan,
     blocks_of,
-    make_plan,
-    padded_size,
 )
 
 if TYPE_CHECKING:
@@ -168,6 +175,15 @@ def pack_block(
 _log = logging.getLogger("relume")
 
 
+def peak_bytes(plan: Plan, frame: Size, precision: str, *, history: bool) -> int:
+    """Packed weights, activations, the head, and the images of the per-pixel passes."""
+    isa = instruction_set()
+    weights = sum(packed_bytes(block, precision, isa.pack) for block in plan.blocks)
+    # Bytes a pixel: 40 for colour, prediction and result, and 60 for history and flow.
+    pixels = 4 * HEAD_VALUES * plan.size.area + (100 if history else 40) * frame.area
+    return weights + activation_bytes(plan, level_pack(isa, precision)) + pixels
+
+
 def _int8_set(model: RendererModel) -> _kernels.InstructionSet:
     if model.precision != "float":
         raise RelumeError(
@@ -186,7 +202,7 @@ def _int8_set(model: RendererModel) -> _kernels.InstructionSet:
 
 
 class CpuEngine(Engine):
-    backend, device = "native", "cpu"
+    backend, device, context = "native", "cpu", CpuContext()
 
     def __init__(self, model: RendererModel, precision: str, threads: int) -> None:
         super().__init__(model, precision, threads)
@@ -207,9 +223,18 @@ class CpuEngine(Engine):
     def pool(self) -> _kernels.Pool:
         return self._team.pool
 
+    def passes(self, *, checked: bool) -> PixelPasses:
+        return CpuPasses(self)
+
+    @property
+    def mac_rate(self) -> float:
+        if self.isa.name == "portable":
+            return super().mac_rate
+        return (BF16_RATE if self.isa.pack == 2 else FP32_RATE) * self.threads
+
     def run_frame(self, frame: FrameInputs) -> Array:
         """The head of a frame's whole field. The lanes are made window by window."""
-        plan = make_plan(self.layout, padded_size(self.layout, frame.size))
+        plan = self.plan_for(frame.size)
         return self._walk(plan, None, _kernels.Frame(**vars(frame)))
 
     def _run(self, plan: Plan, lanes: Array) -> Array:

@@ -7,12 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from relume.arrays import Array
-from relume.backends.base import Engine
+from relume.backends.base import CpuContext, Engine
 from relume.backends.cpu.runtime import instruction_set
 from relume.backends.exact import arithmetic as fn
 from relume.backends.exact.arithmetic import TensorCore, r8, widen
+from relume.backends.exact.passes import ExactPasses
 from relume.errors import RelumeError
-from relume.geometry import round_up
+from relume.geometry import Size, round_up
 from relume.models import e4m3
 from relume.models.renderer.layout import GLOBAL_QUERY_GAIN, HEAD_WIDTH
 from relume.models.renderer.model import RendererModel
@@ -192,13 +193,21 @@ class ExactBlock:
 
 
 class ExactEngine(Engine):
-    backend, device = "native", "cpu"
+    backend, device, context = "native", "cpu", CpuContext()
 
     def __init__(self, model: RendererModel, precision: str, threads: int) -> None:
         super().__init__(model, precision, threads)
         has_avx2 = instruction_set().name.startswith(("avx", "amx"))
         product = TensorCore(precision == "exact-blackwell", has_avx2)
         self._steps = [ExactBlock(model, block, product) for block in blocks_of(model.layout)]
+
+    def passes(self, *, checked: bool) -> ExactPasses:
+        return ExactPasses(self)
+
+    def peak_bytes(self, size: Size, *, history: bool) -> int:
+        """It holds the whole input, several copies of the finest level, and NumPy's steps."""
+        finest = 12 * self.layout.levels[0].width // self.layout.patch**2
+        return self.plan_for(size).size.area * (finest + (350 if history else 150))
 
     def walk(self, lanes: Array) -> Iterator[tuple[Block, Array, Array]]:
         """Each block, its output [H, W, C] in E4M3 codes, and what it hands to the next."""

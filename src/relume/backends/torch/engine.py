@@ -36,11 +36,16 @@ def cpu_has_bf16() -> bool:
 class DeviceEngine(Engine):
     """An engine that works on tensors, so that frames can stay on its device."""
 
+    context: DeviceContext
+
     def __init__(
         self, model: RendererModel, precision: Precision, threads: int, device: str
     ) -> None:
         super().__init__(model, precision, threads)
         self.device, self.context = str(device), DeviceContext(device, threads)
+
+    def passes(self, *, checked: bool) -> PixelPasses:
+        return TensorPasses(self)
 
     def _run(self, plan: Plan, lanes: Array) -> Array:
         with self.context.working(f"a {plan.size} field"):

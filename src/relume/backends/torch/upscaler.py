@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from relume.backends.torch.renderer import from_patches, to_patches
 from relume.backends.torch.upscaler_ops import (
@@ -43,6 +43,7 @@ from relume.models.upscaler.layout import (
     Block,
     Layout,
 )
+from relume.models.upscaler.model import UpscalerModel
 
 # What a frame brings, and what it leaves for the next.
 
@@ -179,6 +180,24 @@ def run_network(
     x = run(decoder2, expand("expand2", x) + medium)
     x = run(decoder1, expand("expand1", x) + fine)
     return expand("head", x)[:, :height, :width].permute(0, 3, 1, 2).contiguous()
+
+
+class UpscalerNetwork(nn.Module):
+    """`run_network` with its weights, whose names have `/` where the model's have a dot."""
+
+    def __init__(self, model: UpscalerModel) -> None:
+        super().__init__()
+        self.layout = model.layout
+        self.weights = nn.ParameterDict(
+            {
+                key.replace(".", "/"): torch.from_numpy(value)
+                for key, value in model.weights().items()
+            }
+        )
+
+    def forward(self, inputs: Tensor, odd: bool = False) -> Tensor:
+        weights = {key.replace("/", "."): value for key, value in self.weights.items()}
+        return run_network(self.layout, weights, inputs, odd, PLAIN)
 
 
 # Where the canvas lies, and the history warped onto it.

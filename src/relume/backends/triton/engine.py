@@ -7,6 +7,7 @@ import triton
 from torch import Tensor
 
 from relume.backends.base import FrameInputs
+from relume.backends.passes import PixelPasses
 from relume.backends.torch.engine import DeviceEngine
 from relume.backends.triton import tuning
 from relume.backends.triton.launch import INTERPRETER, Launch, Target, Tiles
@@ -82,6 +83,11 @@ class TritonEngine(DeviceEngine):
             }
             self.plain_tiles = {shape: tiles[0] for shape, tiles in options.items()}
             self.use_tiles(self.plain_tiles if target == INTERPRETER else self._tuned(options))
+
+    def passes(self, *, checked: bool) -> PixelPasses:
+        from relume.backends.triton.passes import TritonPasses, checked_passes  # imports this
+
+        return checked_passes(self) if checked else TritonPasses(self)
 
     def use_tiles(self, tiles: dict[str, Tiles]) -> None:
         """By the shape of each launch."""

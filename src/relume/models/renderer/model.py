@@ -9,13 +9,20 @@ import numpy as np
 
 from relume.arrays import Array
 from relume.errors import RelumeError
+from relume.geometry import Size
 from relume.models import e4m3
-from relume.models.base import PRECISIONS, Model, Precision, TensorReader
+from relume.models.base import ALL_CONTROLS as ALL_CONTROLS
+from relume.models.base import BASIC_CONTROLS as BASIC_CONTROLS
+from relume.models.base import PRECISIONS, Model, Precision, StoredTensors
 from relume.models.renderer.layout import Layout
-from relume.models.renderer.plan import FP8_MATRICES, Block, blocks_of, parameter_shapes
-
-BASIC_CONTROLS = frozenset({"tone", "structure"})
-ALL_CONTROLS = BASIC_CONTROLS | {"style", "skin", "auto_mask"}  # that a network can see
+from relume.models.renderer.plan import (
+    FP8_MATRICES,
+    Block,
+    blocks_of,
+    make_plan,
+    padded_size,
+    parameter_shapes,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +35,7 @@ class RendererModel(Model):
     tensors: Mapping[str, Array] = field(repr=False)  # float32, float16, or uint8 E4M3 codes
     blend_scale: float = field(repr=False)  # caps the weight of the history
     credits: str = field(default="", repr=False)
-    controls: frozenset[str] = field(default=BASIC_CONTROLS, repr=False)  # it was trained for
+    controls: frozenset[str] = field(default=BASIC_CONTROLS, repr=False)
     # If it came from NVIDIA's records: their order, and each one's bytes that no engine reads.
     unread: Mapping[str, bytes] = field(default_factory=dict, repr=False)
 
@@ -49,7 +56,7 @@ class RendererModel(Model):
         return super()._is_finite(key, tensor)
 
     @classmethod
-    def from_file(cls, metadata: Mapping[str, str], read_tensors: TensorReader) -> Self:
+    def from_file(cls, metadata: Mapping[str, str], tensors: StoredTensors) -> Self:
         unread = json.loads(metadata.get("unread", "{}"))
         name, layout = metadata["name"], Layout.from_dict(json.loads(metadata["layout"]))
         controls = BASIC_CONTROLS if metadata["precision"] == "float" else ALL_CONTROLS
@@ -59,7 +66,7 @@ class RendererModel(Model):
             name=name,
             precision=cast(Precision, metadata["precision"]),
             layout=layout,
-            tensors=read_tensors(parameter_shapes(layout)),
+            tensors=tensors.read(parameter_shapes(layout)),
             blend_scale=float(metadata["blend_scale"]),
             credits=metadata["credits"],
             controls=controls,
@@ -81,6 +88,17 @@ class RendererModel(Model):
 
     def _definition(self) -> object:
         return self.layout, self.precision, self.blend_scale
+
+    def describe(self, frame: Size) -> dict[str, Any]:
+        plan = make_plan(self.layout, padded_size(self.layout, frame))
+        return {
+            "precision": self.precision,
+            "controls": sorted(self.controls),
+            "blend_scale": self.blend_scale,
+            "field": list(plan.size),
+            "macs": plan.macs(),
+            "layout": self.layout.to_dict(),
+        }
 
     def identity(self) -> list[Any]:
         return [self.digest(), sorted(self.controls)]

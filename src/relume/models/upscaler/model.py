@@ -1,21 +1,38 @@
 """An upscaler's layout and parameters."""
 
 import json
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Self
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
 
 import numpy as np
 
 from relume.arrays import Array
-from relume.models.base import Model, TensorReader
-from relume.models.upscaler.layout import Layout
+from relume.geometry import Size, round_up
+from relume.models.base import Model, StoredTensors
+from relume.models.upscaler.layout import HEAD_WIDTH, PAD_MULTIPLE, WINDOW, Layout
+
+# The pixels to a token, of each stage. The residual's perceptron sees each pixel.
+_AREAS = {"detail": 1, "embed": 4, "encoder1": 4, "decoder1": 4, "head": 4}
+_AREAS |= {"merge1": 16, "encoder2": 16, "decoder2": 16, "expand1": 16}
+_COARSEST = 64
+
+
+def macs_per_pixel(layout: Layout) -> float:
+    total = 0.0
+    for name, shape in layout.shapes().items():
+        work = math.prod(shape) if len(shape) == 2 else 0
+        if name.endswith("table"):  # each head mixes a window's values, and attention scores them
+            work = shape[0] * WINDOW**2 * HEAD_WIDTH * (2 if ".attention." in name else 1)
+        total += work / _AREAS.get(name.partition(".")[0], _COARSEST)
+    return total
 
 
 @dataclass(frozen=True, eq=False)
 class UpscalerModel(Model):
     noun, format, version = "an upscaler", "relume-upscaler", 1
-    precision = "float"
+    precision, controls = "float", frozenset()
 
     name: str
     layout: Layout = field(repr=False)
@@ -26,9 +43,9 @@ class UpscalerModel(Model):
         self._check_tensors(self.layout.shapes())
 
     @classmethod
-    def from_file(cls, metadata: Mapping[str, str], read_tensors: TensorReader) -> Self:
+    def from_file(cls, metadata: Mapping[str, str], tensors: StoredTensors) -> Self:
         layout = Layout.from_dict(json.loads(metadata["layout"]))
-        return cls(metadata["name"], layout, read_tensors(layout.shapes()), metadata["credits"])
+        return cls(metadata["name"], layout, tensors.read(layout.shapes()), metadata["credits"])
 
     def metadata(self) -> dict[str, str]:
         layout = json.dumps(self.layout.to_dict())
@@ -36,6 +53,19 @@ class UpscalerModel(Model):
 
     def _definition(self) -> object:
         return self.layout
+
+    def describe(self, frame: Size) -> dict[str, Any]:
+        layout, padded = self.layout, Size(*(round_up(side, PAD_MULTIPLE) for side in frame))
+        return {
+            "layout": layout.to_dict(),
+            "field": padded,
+            "macs": round(padded.area * macs_per_pixel(layout)),
+            "map": [
+                asdict(block)
+                | {"parameters": sum(map(math.prod, block.shapes(layout.table_mixer).values()))}
+                for block in layout.blocks
+            ],
+        }
 
 
 # Normalised tokens have unit length, so a gain near the root of the width gives unit entries. The
