@@ -10,20 +10,20 @@ from torch import Tensor
 from relume.backends.torch.renderer import Network
 from relume.bench.timing import best_seconds
 from relume.models.renderer.layout import INPUT_CHANNELS
+from relume.training.config import LAYOUTS, RECIPES
 from relume.training.fused.native import FusedBlock
-from relume.training.parameters import trainable_network
-from relume.training.recipe import LAYOUTS, RECIPES
-from relume.training.tuning import tuned_cpu
+from relume.training.runtime import tuned_cpu
+from relume.training.tasks.renderer_parameters import trainable_network
 
 
-def both_passes(network: Callable[[Tensor], Tensor], lanes: Tensor) -> None:
-    torch.autograd.backward(network(lanes).square().mean())
+def both_passes(network: Callable[[Tensor], Tensor], inputs: Tensor) -> None:
+    torch.autograd.backward(network(inputs).square().mean())
 
 
 def main() -> None:
     torch.set_num_threads(1)
     recipe, layout = RECIPES["default"], LAYOUTS["default"]
-    lanes = 0.05 * torch.randn(recipe.batch, recipe.crop, recipe.crop, INPUT_CHANNELS)
+    inputs = 0.05 * torch.randn(recipe.batch, recipe.crop, recipe.crop, INPUT_CHANNELS)
     plain: Network = trainable_network(layout, None, fp8=False)
     networks: dict[str, Callable[[Tensor], Tensor]] = {
         "kernels": trainable_network(layout, None, fp8=False, module=FusedBlock),
@@ -32,7 +32,7 @@ def main() -> None:
     if "--no-compile" not in sys.argv:
         networks["torch.compile"] = torch.compile(plain, dynamic=False)
     seconds = {
-        name: best_seconds(functools.partial(both_passes, network, lanes), 4)
+        name: best_seconds(functools.partial(both_passes, network, inputs), 4)
         for name, network in networks.items()
     }
     for name, taken in seconds.items():

@@ -106,7 +106,7 @@ struct Frame {
   Hit* hits;
   GBuffer* gbuffer;
   TracedLight *light, *spare_light;
-  float* planes;
+  float* aovs;
 };
 
 }  // namespace relume::tracer

@@ -11,7 +11,7 @@ constexpr float kNearReach = .045f, kFarReach = .27f;
 constexpr float kMirrorGloss = .5f;  // what is glossier reflects
 constexpr int kWidestStep = 8;       // of the a-trous filter
 
-// The first of each output's planes. `Planes` in training/scenes/post.py describes them.
+// The first channel of each AOV. `Aovs` in training/scenes/post.py describes them.
 enum Plane {
   kGame = 0,
   kRich = 3,
@@ -192,7 +192,7 @@ INLINE void resolve(const World& world, const Camera& camera, const Look& look, 
     emission += plain.emission;
     coverage += point.clarity;
   }
-  float* out = frame.planes + pixel;
+  float* out = frame.aovs + pixel;
   const float share = 1 / float(samples);
   const auto store = [&](Plane plane, Vec3 sum) {
     out[plane * area] = sum.x * share;

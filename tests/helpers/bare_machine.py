@@ -3,7 +3,7 @@
 import sys
 
 _MISSING = ["av", "cyclopts", "drjit", "imagecodecs", "mitsuba", "OpenEXR", "OpenImageIO", "pefile"]
-_MISSING += ["pillow_heif", "PyOpenColorIO", "pyoidn", "trimesh"]
+_MISSING += ["pillow_heif", "PyOpenColorIO", "pydantic", "pyoidn", "trimesh"]
 
 
 class _NoCompiledModules:

@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from relume.training import graphs
+from relume.training import cuda_graphs
 
 aten = torch.ops.aten
 # These read a value, or upload one from the host's pageable memory.
@@ -65,7 +65,7 @@ def install(patch):
     def set_sync_debug_mode(mode):
         watches.enter_context(Watch()) if mode == "warn" else watches.close()
 
-    patch.setattr(graphs, "can_capture", lambda _: True)
+    patch.setattr(cuda_graphs, "can_capture", lambda _: True)
     patch.setattr(Graph, "replays", 0)
     for name, stand_in in {
         "Stream": lambda _: torch.cpu.Stream(),

@@ -6,10 +6,11 @@ import numpy as np
 from PIL import Image
 from support import scenery
 
-from relume.training import loop
-from relume.training.pairs import PairSet
-from relume.training.recipe import RECIPES
-from relume.training.team import Team
+from relume.training import trainer
+from relume.training.config import RECIPES
+from relume.training.data.pairs import PairSet
+from relume.training.runtime import ProcessGroup
+from relume.training.tasks.renderer import RendererTask
 
 TINY = replace(RECIPES["tiny"], steps=4, batch=2, large_batch=0)
 
@@ -32,10 +33,11 @@ def own_pairs(folder, count=6):
     return folder
 
 
-def train(folder, state, recipe=TINY, *, resume=False, progress=lambda *_: None):
-    options = {"team": Team(), "name": "test", "compiled": False, "logs": None}
-    sets = [PairSet.open(folder)]
-    return loop.train(sets, recipe, state=state, resume=resume, progress=progress, **options)
+def train(folder, state, recipe=TINY, **options):
+    sets, group = [PairSet.open(folder)], ProcessGroup()
+    return trainer.train(
+        RendererTask, sets, recipe, group=group, name="test", state=state, **options
+    )
 
 
 def small_judge(folder, kind):

@@ -8,9 +8,9 @@ from PIL import Image
 from support import FIXTURES
 
 import relume
-from relume.training.evaluation.baseline import best_filter
-from relume.training.evaluation.measures import grid, psnr
-from relume.training.recipe import RECIPES
+from relume.training.config import RECIPES
+from relume.training.evaluation.baselines import best_filter
+from relume.training.evaluation.metrics import grid, psnr
 
 SIDE = 160
 

@@ -9,9 +9,9 @@ from support import FIXTURES
 
 import relume
 from relume.models.registry import as_upscaler
-from relume.training.evaluation.measures import psnr
-from relume.training.upscaling.clips import GAME, Clip, ClipSet
-from relume.training.upscaling.evaluation.scores import ClipEvaluation, upscaled
+from relume.training.data.clips import GAME, Clip, ClipSet
+from relume.training.evaluation.metrics import psnr
+from relume.training.evaluation.upscaler import ClipEvaluation, upscaled
 
 CLIPS = ClipSet.open(FIXTURES / "clips-v1")
 

@@ -13,14 +13,14 @@ from relume import RelumeError
 from relume.models import store
 from relume.models.upscaler.layout import Layout
 from relume.models.upscaler.model import stand_in
-from relume.training.pairs import HELD_OUT, TRAIN
-from relume.training.upscaling.clips import ClipSet, floats
-from relume.training.upscaling.evaluation import baselines, measures
-from relume.training.upscaling.evaluation.scores import ClipEvaluation
+from relume.training.data.clips import ClipSet, to_float
+from relume.training.data.dataset import HELD_OUT, TRAIN
+from relume.training.evaluation import baselines, metrics
+from relume.training.evaluation.upscaler import ClipEvaluation
 
 STORED = ClipSet.open(FIXTURES / "clips-v1")
 CLIP = STORED.read(HELD_OUT, "game")
-COLOUR, TARGET, MOTION, DEPTH = map(floats, (CLIP.colour, CLIP.target, CLIP.motion, CLIP.depth))
+COLOUR, TARGET, MOTION, DEPTH = map(to_float, (CLIP.colour, CLIP.target, CLIP.motion, CLIP.depth))
 
 
 def lanczos(jitter):
@@ -30,14 +30,14 @@ def lanczos(jitter):
 
 
 def test_lanczos_is_pillows():
-    frame = floats(scenery(40, 32))
+    frame = to_float(scenery(40, 32))
     ours = baselines.lanczos(frame, np.zeros(2), (64, 80))
     theirs = Image.fromarray(frame[..., 1]).resize((80, 64), Image.Resampling.LANCZOS)
     assert np.abs(ours[..., 1] - theirs)[6:-6, 6:-6].max() < 1e-5
 
 
 def test_lanczos_takes_the_jitter_out():
-    right, none, wrong = (measures.mean_psnr(lanczos(CLIP.jitter * k), TARGET) for k in (1, 0, -1))
+    right, none, wrong = (metrics.mean_psnr(lanczos(CLIP.jitter * k), TARGET) for k in (1, 0, -1))
     assert right > none > wrong
 
 
@@ -46,32 +46,32 @@ def test_accumulation_beats_lanczos_by_following_the_motion():
     right, wrong = (
         baselines.accumulate(COLOUR, fresh, MOTION * k, DEPTH, CLIP.jitter) for k in (1, -1)
     )
-    psnrs = [measures.mean_psnr(output, TARGET) for output in (right, fresh, wrong)]
+    psnrs = [metrics.mean_psnr(output, TARGET) for output in (right, fresh, wrong)]
     assert psnrs[0] > max(psnrs[1:]) + 1
-    steady, shaky = (measures.flicker(o, TARGET, MOTION, CLIP.jitter) for o in (right, fresh))
+    steady, shaky = (metrics.flicker(o, TARGET, MOTION, CLIP.jitter) for o in (right, fresh))
     assert steady < 0.7 * shaky
 
 
 def test_flicker_is_the_change_of_the_error_along_the_motion():
-    wide, target = floats(scenery(90, 64)), np.zeros((4, 64, 64, 3), np.float32)
+    wide, target = to_float(scenery(90, 64)), np.zeros((4, 64, 64, 3), np.float32)
     sliding = np.array([wide[:, 4 * n : 4 * n + 64] for n in range(4)])
     motion, jitter = np.broadcast_to(np.float32([2, 0]), (4, 32, 32, 2)), np.zeros((4, 2))
-    assert measures.flicker(sliding, target, motion, jitter) < 1e-3
+    assert metrics.flicker(sliding, target, motion, jitter) < 1e-3
     blinking = sliding + np.float32([0, 3, 0, 3])[:, None, None, None] / 255
-    assert measures.flicker(blinking, target, motion, jitter) == pytest.approx(3, 1e-3)
+    assert metrics.flicker(blinking, target, motion, jitter) == pytest.approx(3, 1e-3)
 
 
 def test_the_ghost_share_sees_a_trail_and_not_noise():
-    target, ghost = TARGET[CLIP.trails], floats(CLIP.ghost)[CLIP.trails]
+    target, ghost = TARGET[CLIP.trails], to_float(CLIP.ghost)[CLIP.trails]
     noisy = target + np.random.default_rng(0).normal(size=target.shape) * 0.02
-    assert measures.ghost_share(noisy, target, ghost) == pytest.approx(0, abs=0.01)
+    assert metrics.ghost_share(noisy, target, ghost) == pytest.approx(0, abs=0.01)
     trailing = noisy + 0.3 * (ghost - target)
-    assert measures.ghost_share(trailing, target, ghost) == pytest.approx(0.3, abs=0.01)
+    assert metrics.ghost_share(trailing, target, ghost) == pytest.approx(0.3, abs=0.01)
 
 
 def test_hdr_is_scored_alike_at_any_brightness():
-    linear = floats(STORED.read(TRAIN, "game").target)
-    dim, bright = (measures.displayed(linear * gain, linear * gain) for gain in (1, 64))
+    linear = to_float(STORED.read(TRAIN, "game").target)
+    dim, bright = (metrics.displayed(linear * gain, linear * gain) for gain in (1, 64))
     assert np.allclose(dim, bright, atol=1e-5)
     assert 0 <= dim.min() < 0.5 < dim.max() < 1
 
@@ -85,7 +85,7 @@ def test_the_command_gives_scores_a_table_and_a_sheet(tmp_path):
     scores = json.loads(run.stdout)
     assert scores["clips"] == {"game": 1, "video": 1, "still": 1}
     assert scores["psnr"]["lanczos"] == pytest.approx(
-        measures.mean_psnr(lanczos(CLIP.jitter), TARGET)
+        metrics.mean_psnr(lanczos(CLIP.jitter), TARGET)
     )
     assert scores["trails"]["lanczos"] < scores["trails"]["accumulation"]
     for key in ("psnr_video", "psnr_stills", "psnr_photos", "psnr_frames"):

@@ -14,17 +14,22 @@ from hypothesis import strategies as st
 from support import FIXTURES, relume_command, scenery
 
 from relume import RelumeError
-from relume.training.evaluation.measures import psnr
-from relume.training.pairs import HELD_OUT, TRAIN
+from relume.training.data.clips import GAME, STILL, VIDEO, ClipSet, to_float
+from relume.training.data.dataset import HELD_OUT, TRAIN
+from relume.training.data.generate_clips import degraded_video, generate_clips
+from relume.training.evaluation.metrics import psnr
+from relume.training.scenes.animation import (
+    ClipSpec,
+    GBuffer,
+    SceneAnimator,
+    centres,
+    jitters,
+    render_clip,
+    with_trails,
+)
+from relume.training.scenes.layers import SourceImage, random_layers
 from relume.training.scenes.pack import Sources
 from relume.training.scenes.scene import Scene
-from relume.training.upscaling.clips import GAME, STILL, VIDEO, ClipSet, floats
-from relume.training.upscaling.scenes import finished
-from relume.training.upscaling.scenes.film import Seen, Shot, centres, film, jitters, with_trails
-from relume.training.upscaling.scenes.generate import generate
-from relume.training.upscaling.scenes.layers import layers
-from relume.training.upscaling.scenes.plates import Plate
-from relume.training.upscaling.scenes.stage import Stage
 
 pytestmark = pytest.mark.xdist_group("clips")
 NUDGES = np.array([(0, 0), (0.2, 0), (-0.2, 0), (0, 0.2), (0, -0.2)], np.float32)
@@ -46,9 +51,9 @@ def clips(tmp_path_factory, assets):
 
 
 @pytest.fixture(scope="module")
-def stage(tmp_path_factory):
+def animator(tmp_path_factory):
     library = small_library(tmp_path_factory.mktemp("stage"))
-    return Stage(library, np.random.default_rng(1), held_out=False)
+    return SceneAnimator(library, np.random.default_rng(1), held_out=False)
 
 
 def again(folder, assets, **changes):
@@ -57,63 +62,66 @@ def again(folder, assets, **changes):
 
     options = {"scenes": 2, "views": 1, "size": 32, "seed": 0, "variety": VARIETY} | changes
     sources = Sources(assets, assets / "absent.wad", assets)
-    generate(
+    generate_clips(
         folder, sources=sources, photos=assets, spread=here, progress=lambda *_: None, **options
     )
 
 
-def read(picture, points):
+def read(image, points):
     """Pixel p has its centre at p + 0.5."""
     places = (points - 0.5).astype(np.float32)
-    return cv2.remap(floats(picture), places, None, cv2.INTER_LINEAR, None, cv2.BORDER_REPLICATE)
+    return cv2.remap(to_float(image), places, None, cv2.INTER_LINEAR, None, cv2.BORDER_REPLICATE)
 
 
 def best_nudge(clip, back):
     """Where the render's pixels are best found in the target of `back` (0 or 1) frames before."""
     errors = np.zeros(len(NUDGES))
     for n in range(1, len(clip.colour)):
-        points = centres(clip.colour.shape[1]) - clip.jitter[n] + back * floats(clip.motion[n])
+        points = centres(clip.colour.shape[1]) - clip.jitter[n] + back * to_float(clip.motion[n])
         for index, nudge in enumerate(NUDGES):
             found = read(clip.target[n - back], (points + nudge) * clip.factor)
-            errors[index] += np.sqrt(np.abs(found - floats(clip.colour[n]))[4:-4, 4:-4]).mean()
+            errors[index] += np.sqrt(np.abs(found - to_float(clip.colour[n]))[4:-4, 4:-4]).mean()
     return tuple(NUDGES[errors.argmin()])
 
 
 @pytest.mark.parametrize(("factor", "props", "hdr"), [(2, 0, False), (1.5, 2, True)])
-def test_jitter_and_motion_line_a_scenes_frames_up(stage, factor, props, hdr):
-    rng, shot = np.random.default_rng(4), Shot(40, factor, 4)
-    clip = film(rng, stage.take(rng, shot, moving=True, props=props), shot, hdr=hdr)
+def test_jitter_and_motion_line_a_scenes_frames_up(animator, factor, props, hdr):
+    rng, spec = np.random.default_rng(4), ClipSpec(40, factor, 4)
+    clip = render_clip(rng, animator.animation(rng, spec, moving=True, props=props), spec, hdr=hdr)
     assert (clip.hdr, clip.factor) == (hdr, factor)
     assert best_nudge(clip, 0) == best_nudge(clip, 1) == (0, 0)
     assert np.abs(clip.motion[1:]).mean() > 0.2
 
 
-def test_props_move_on_their_own_and_in_front_of_a_still_scene(stage):
-    rng, shot = np.random.default_rng(0), Shot(40, 2, 4)
-    take, points = stage.take(rng, shot, moving=False, props=3), centres(80)
-    seen, bare = take.seen(2, points, 1), replace(take, flights=[]).seen(2, points, 1)
-    assert 0.02 < seen.moving.mean() < 0.9
-    assert (seen.depth < bare.depth)[seen.moving].all()
-    assert np.abs(seen.earlier[0] - points)[~seen.moving].max() < 0.01
-    before = take.seen(1, seen.earlier[0].astype(np.float32), 0)
+def test_props_move_on_their_own_and_in_front_of_a_still_scene(animator):
+    rng, spec = np.random.default_rng(0), ClipSpec(40, 2, 4)
+    animation, points = animator.animation(rng, spec, moving=False, props=3), centres(80)
+    gbuffer, bare = (
+        animation.gbuffer(2, points, 1),
+        replace(animation, objects=[]).gbuffer(2, points, 1),
+    )
+    assert 0.02 < gbuffer.moving.mean() < 0.9
+    assert (gbuffer.depth < bare.depth)[gbuffer.moving].all()
+    assert np.abs(gbuffer.earlier[0] - points)[~gbuffer.moving].max() < 0.01
+    before = animation.gbuffer(1, gbuffer.earlier[0].astype(np.float32), 0)
     assert (
-        before.moving[seen.moving].mean()
+        before.moving[gbuffer.moving].mean()
         > 0.97
-        > take.seen(1, points, 0).moving[seen.moving].mean()
+        > animation.gbuffer(1, points, 0).moving[gbuffer.moving].mean()
     )
 
 
 @pytest.mark.parametrize("factor", [1, 2, 3])
 def test_jitter_and_motion_line_flat_layers_up(factor):
-    rng, shot = np.random.default_rng(factor), Shot(40, factor, 4)
-    plate = Plate(floats(scenery(300, 300)), 1)
-    clip = film(rng, layers(rng, plate, [plate], shot), shot, hdr=False)
+    rng, spec = np.random.default_rng(factor), ClipSpec(40, factor, 4)
+    source = SourceImage(to_float(scenery(300, 300)), 1)
+    clip = render_clip(rng, random_layers(rng, source, [source], spec), spec, hdr=False)
     assert np.abs(clip.motion).max() > 0.2
     assert best_nudge(clip, 0) == best_nudge(clip, 1) == (0, 0)
 
 
 def test_jitter_is_haltons_cycle():
-    cycle = jitters(np.random.default_rng(0), Shot(32, 2, 33))
+    cycle = jitters(np.random.default_rng(0), ClipSpec(32, 2, 33))
     assert len(np.unique(cycle, axis=0)) == 32
     assert np.abs(cycle).max() < 0.5
     assert np.isclose(cycle, [0, -1 / 6]).all(1).any()
@@ -123,17 +131,19 @@ class SlidingBar:
     """White, 10 pixels wide, and going right by 3 a frame over black."""
 
     def colour(self, frame, points):
-        return np.dstack([self.seen(frame, points, 0).moving.astype(np.float32)] * 3)
+        return np.dstack([self.gbuffer(frame, points, 0).moving.astype(np.float32)] * 3)
 
-    def seen(self, frame, points, back):
+    def gbuffer(self, frame, points, back):
         bar = np.abs(points[..., 0] - 5 - 3 * frame) < 5
         steps = bar[..., None] * np.array([3, 0])
-        return Seen(2.0 - bar, bar, [points - steps * (age + 1) for age in range(back)])
+        return GBuffer(2.0 - bar, bar, [points - steps * (age + 1) for age in range(back)])
 
 
 def test_trails_are_where_an_object_was_in_the_last_four_frames():
     world = SlidingBar()
-    clip = with_trails(film(np.random.default_rng(0), world, Shot(32, 2, 7), hdr=False), world)
+    clip = with_trails(
+        render_clip(np.random.default_rng(0), world, ClipSpec(32, 2, 7), hdr=False), world
+    )
     assert np.array_equal(np.unique(clip.motion[6].reshape(-1, 2), axis=0), [[-1.5, 0], [0, 0]])
     assert np.flatnonzero(clip.trails[6, 0]).tolist() == list(range(6, 18))
     assert (clip.ghost[clip.trails] == 255).all()
@@ -144,10 +154,10 @@ def test_trails_are_where_an_object_was_in_the_last_four_frames():
 def test_finished_video_is_compressed_and_has_estimated_motion(seed):
     wide = scenery(200, 128)
     target = np.array([wide[:, 4 * n : 4 * n + 128] for n in range(6)])
-    clip = finished.video(np.random.default_rng(seed), target, 64)
+    clip = degraded_video(np.random.default_rng(seed), target, 64)
     clean = cv2.resize(target[3], (64, 64), interpolation=cv2.INTER_AREA)
-    assert 22 < psnr(floats(clip.colour[3]), floats(clean)) < 40
-    assert np.median(floats(clip.motion[1:]), (0, 1, 2)) == pytest.approx([2, 0], abs=0.1)
+    assert 22 < psnr(to_float(clip.colour[3]), to_float(clean)) < 40
+    assert np.median(to_float(clip.motion[1:]), (0, 1, 2)) == pytest.approx([2, 0], abs=0.1)
     assert not clip.jitter.any()
 
 

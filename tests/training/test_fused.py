@@ -15,7 +15,7 @@ LAYOUT = Layout((Level(32, 2), Level(96, 2)), Level(64, 1), patch=2)
 SETS = [option.name for option in _kernels.usable_instruction_sets()]
 
 
-def gradients(module, lanes):
+def gradients(module, inputs):
     """With priors and scales so large that some scores pass both ends of the exponential."""
     torch.manual_seed(0)
     network = Network(LAYOUT, module=module)
@@ -23,31 +23,31 @@ def gradients(module, lanes):
         spread = 3 if "prior" in name or "head_scale" in name else 0.7
         fan = parameter.shape[0] if parameter.ndim == 2 else 1
         parameter.data.normal_(0, spread * fan**-0.5)
-    pull = torch.randn(*lanes.shape[:3], 4)
-    lanes = lanes.clone().requires_grad_()
-    head = network(lanes)
+    pull = torch.randn(*inputs.shape[:3], 4)
+    inputs = inputs.clone().requires_grad_()
+    head = network(inputs)
     (head * pull).sum().backward()
     found = {name: parameter.grad for name, parameter in network.named_parameters()}
-    return found | {"head": head.detach(), "lanes": lanes.grad}
+    return found | {"head": head.detach(), "lanes": inputs.grad}
 
 
 @pytest.fixture(scope="module")
-def lanes():
+def inputs():
     """Grids that fill neither their last window nor their last tile, and some all but empty."""
-    lanes = torch.randn(3, 56, 72, 16, generator=torch.Generator().manual_seed(1))
-    lanes[0, :6] *= 1e-3
-    return lanes
+    inputs = torch.randn(3, 56, 72, 16, generator=torch.Generator().manual_seed(1))
+    inputs[0, :6] *= 1e-3
+    return inputs
 
 
 @pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("name", SETS)
-def test_output_and_every_gradient_match(lanes, name, threads, monkeypatch):
+def test_output_and_every_gradient_match(inputs, name, threads, monkeypatch):
     monkeypatch.setenv("RELUME_ISA", name)
     with using_threads(threads):
-        got = gradients(native.FusedBlock, lanes)
+        got = gradients(native.FusedBlock, inputs)
     with torch.autocast("cpu", torch.bfloat16, enabled="bf16" in name):
-        rounded = gradients(BlockModule, lanes)
-    wanted = gradients(BlockModule, lanes)
+        rounded = gradients(BlockModule, inputs)
+    wanted = gradients(BlockModule, inputs)
     worst = {}  # BF16 kernels may err as much as PyTorch's BF16 does on that kind of parameter
     for key, value in wanted.items():
         kind = key.split(".")[-1]

@@ -11,12 +11,12 @@ from support import FIXTURES, relume_command, scenery
 from training_support import TINY, own_pairs, train, write_pictures
 
 from relume import RelumeError, Renderer
-from relume.training.augment import Framing
-from relume.training.dataset import Dataset, read_pair
-from relume.training.evaluation import measures
-from relume.training.evaluation.scores import Evaluation
-from relume.training.generate import choose_device
-from relume.training.pairs import HELD_OUT, TRAIN, PairSet, read_picture
+from relume.training.data.augment import Framing
+from relume.training.data.dataset import HELD_OUT, TRAIN, read_image
+from relume.training.data.generate_pairs import choose_device
+from relume.training.data.pairs import PairSet, TrainingPairs
+from relume.training.evaluation import metrics
+from relume.training.evaluation.renderer import PairEvaluation
 
 pytestmark = pytest.mark.xdist_group("pairs")
 
@@ -42,17 +42,17 @@ def pairs(tmp_path_factory, assets):
 
 
 def test_pairs_differ_visibly_and_credit_their_sources(pairs):
-    rendered = [read_pair(pairs, TRAIN, name) for name in pairs.names(TRAIN, "normal")]
+    rendered = [pairs.read(TRAIN, name) for name in pairs.names(TRAIN, "normal")]
     assert (len(rendered), len(pairs.names(TRAIN)), len(pairs.names(HELD_OUT))) == (15, 15, 3)
     bare = [pair for pair in rendered if "hud" not in pair]  # a HUD may hide all of so small a view
-    assert 18 < np.mean([measures.psnr(p["input"] / 255, p["target"] / 255) for p in bare]) < 34
+    assert 18 < np.mean([metrics.psnr(p["input"] / 255, p["target"] / 255) for p in bare]) < 34
     assert {source["licence"] for source in pairs.sources} == {"CC0-1.0", "public domain"}
     assert pairs.names(HELD_OUT, "photos") == ["coffee"]
     assert "coffee" not in pairs.names(TRAIN, "photos")
 
 
 def test_the_hud_is_the_same_on_both_sides(pairs):
-    covered = [read_pair(pairs, TRAIN, name) for name in pairs.names(TRAIN, "hud")]
+    covered = [pairs.read(TRAIN, name) for name in pairs.names(TRAIN, "hud")]
     assert covered
     for pair in covered:
         assert np.array_equal(*(pair[side][pair["hud"] > 127] for side in ("input", "target")))
@@ -63,13 +63,13 @@ def test_motion_leads_to_the_previous_frame_however_it_is_framed(pairs, flip):
     framing, errors = Framing((slice(0, 64), slice(0, 64)), flip, 96), []
     for scene in ("00001", "00003", "00005"):
         before, now = (
-            framing.apply(read_pair(pairs, TRAIN, f"{scene}-0{n}", ("input", "normal", "motion")))
+            framing.apply(pairs.read(TRAIN, f"{scene}-0{n}", ("input", "normal", "motion")))
             for n in (1, 2)
         )
         grid = np.dstack(np.indices((96, 96))[::-1]).astype(np.float32)
         maps = (grid + share * now["motion"] for share in (1, 0, -1))
         warped = (cv2.remap(before["normal"], m, None, cv2.INTER_LINEAR) for m in maps)
-        errors.append([abs(picture - now["normal"])[8:-8, 8:-8].mean() for picture in warped])
+        errors.append([abs(image - now["normal"])[8:-8, 8:-8].mean() for image in warped])
     true, none, reversed_ = np.sum(errors, 0)
     assert true < none < reversed_
 
@@ -108,11 +108,11 @@ def test_traced_adds_a_layer_and_changes_no_other(tmp_path, pairs, assets):
     assert made.names(HELD_OUT, "traced") == pairs.names(HELD_OUT, "traced")
     for split in (TRAIN, HELD_OUT):
         for name in made.names(split, "traced"):
-            pair, plain = read_pair(made, split, name), read_pair(pairs, split, name)
+            pair, plain = made.read(split, name), pairs.read(split, name)
             assert all(np.array_equal(pair[key], plain[key]) for key in plain)
             frame, target, traced = (pair[key] / 255 for key in ("input", "target", "traced"))
             output = renderer.render(pair["input"], reset=True) / 255
-            lights.append([measures.true_light(frame, x, traced) for x in (target, output)])
+            lights.append([metrics.true_light(frame, x, traced) for x in (target, output)])
             if "hud" in pair:
                 assert np.array_equal(frame[pair["hud"] > 127], traced[pair["hud"] > 127])
                 covered += 1
@@ -131,17 +131,16 @@ def test_missing_furniture_is_explained(tmp_path):
 def test_a_made_set_trains_and_gives_every_score_for_pairs(tmp_path, pairs):
     model = train(pairs.folder, tmp_path / "state", TINY)
     assert "Photograph: astronaut (public domain), by NASA" in model.credits
-    scores = {s.key: s.values for s in Evaluation(Renderer(), pairs, None).scores("")}
+    scores = {s.key: s.values for s in PairEvaluation(Renderer(), pairs, None).scores("")}
     assert scores.keys() >= {"psnr", "flip", "true_light", "sizes", "flicker_pan", "cut", "zero"}
     assert scores["true_light"]["input"] == 0 != scores["true_light"]["model"]
 
 
-@pytest.mark.parametrize(("version", "layers"), [(1, 2), (2, 5)])
-def test_stored_pair_sets_still_open(version, layers):
-    stored = PairSet.open(FIXTURES / f"pairs-v{version}")
-    pair = read_pair(stored, TRAIN, stored.names(TRAIN)[-1])
-    assert [picture.shape[:2] for picture in pair.values()] == [(32, 32)] * layers
-    assert Dataset([stored], 32, photos=False).entries
+def test_the_stored_pair_set_still_opens():
+    stored = PairSet.open(FIXTURES / "pairs-v2")
+    pair = stored.read(TRAIN, stored.names(TRAIN)[-1])
+    assert [image.shape[:2] for image in pair.values()] == [(32, 32)] * 5
+    assert TrainingPairs([stored], 32, photos=False).entries
     assert "CC0" in stored.credits[0]
 
 
@@ -162,11 +161,11 @@ def test_every_bad_file_is_named_at_once(tmp_path):
         Image.fromarray(scenery(20, 64)).save(path)
     (own / "input" / ".DS_Store").touch()
     with pytest.raises(RelumeError) as error:
-        Dataset([PairSet.open(own)], 32, photos=False)
+        TrainingPairs([PairSet.open(own)], 32, photos=False)
     for fault in (
         "shot 00 has no match",
         "stray has no match",
-        "shot 01.png is not a readable picture",
+        "shot 01.png: the picture is damaged",
         "shot 02.webp is 40x40, but its input is 72x64",
         "2 files named shot 03",
         "shot 04.png is 20x64, smaller than",
@@ -179,9 +178,15 @@ def test_unpaired_frames_need_photographs_and_their_recipe(tmp_path):
     write_pictures(tmp_path / "input", [scenery(64, 64)])
     for photos, cure in ((False, "--recipe look"), (True, "photos/")):
         with pytest.raises(RelumeError, match=cure):
-            Dataset([PairSet.open(tmp_path)], 32, photos=photos)
+            TrainingPairs([PairSet.open(tmp_path)], 32, photos=photos)
 
 
 def test_sixteen_bit_grey_is_not_clipped(tmp_path):
     Image.fromarray(np.full((4, 4), 0x8000, np.uint16)).save(tmp_path / "grey.png")
-    assert (read_picture(tmp_path / "grey.png") == 128).all()
+    assert (read_image(tmp_path / "grey.png") == 128).all()
+
+
+def test_linear_floats_are_not_taken_for_levels(tmp_path):
+    cv2.imwrite(tmp_path / "light.hdr", np.full((4, 4, 3), 0.5, np.float32))
+    with pytest.raises(RelumeError, match="holds floats"):
+        read_image(tmp_path / "light.hdr")

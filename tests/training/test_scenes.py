@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from support import FIXTURES
 
 from relume import RelumeError
-from relume.training.scenes import exteriors, freedoom, interiors, native, records, reference
+from relume.training.scenes import exteriors, freedoom, interiors, native, path_tracer, records
 from relume.training.scenes.cache import cached
 from relume.training.scenes.geometry import pixel_centres, radiance
 from relume.training.scenes.library import Library
@@ -25,7 +25,7 @@ from relume.training.scenes.pack import Pack, Sources, cached_pack, make_pack
 from relume.training.scenes.post import PostProcess
 from relume.training.scenes.scene import Scene, Viewpoint, rotation, vector
 from relume.training.scenes.tracer import Tracer, as_image, whole_frame
-from relume.training.scenes.views import Shoot, Style, View, camera_at, compose
+from relume.training.scenes.views import SceneViews, Style, View, camera_at, compose
 
 pytestmark = pytest.mark.xdist_group("scenes")
 KINDS = [interiors.level, interiors.room, interiors.closeup]
@@ -65,7 +65,7 @@ def corner(library, *, glowing=False, wall=True):
     camera = camera_at(viewpoint, np.array([32.0, 48]), 80, 96)
     look = records.record(records.LOOK, sun=(0, 1, 0), ambient_up=0.5, ambient_down=0.5)
     look["sky"]["zenith"] = look["sky"]["horizon"] = 0.3
-    return Shoot(scene.geometry(), [View(camera, look, CLEAN, None)], (64, 96), np.inf)
+    return SceneViews(scene.geometry(), [View(camera, look, CLEAN, None)], (64, 96), np.inf)
 
 
 SKY, WALL, CREASE, OPEN = np.s_[:26], np.s_[32:40], np.s_[66:70], np.s_[90:]  # its rows
@@ -194,7 +194,7 @@ def test_each_split_has_its_own_furniture(library, kind, held_out):
 def test_rays_meet_what_mitsubas_meet(library, kind):
     kind(scene := Scene(library, np.random.default_rng(3), held_out=False))
     geometry, points = scene.geometry(), pixel_centres(40, 30).reshape(-1, 2)
-    mitsuba = reference.PathTracer(library, Shoot(geometry, [], (40, 30), scene.ceiling))
+    mitsuba = path_tracer.PathTracer(library, SceneViews(geometry, [], (40, 30), scene.ceiling))
     ours, theirs = [], []
     for viewpoint in scene.viewpoints[:4]:
         camera = camera_at(viewpoint, np.array([20, 15]), 30, 30)
@@ -206,7 +206,7 @@ def test_rays_meet_what_mitsubas_meet(library, kind):
     assert np.isfinite(theirs).mean() > 0.3
 
 
-def test_the_planes_describe_the_scene(library, tracer):
+def test_the_aovs_describe_the_scene(library, tracer):
     pairs = tracer.pairs(corner(library))
     normal, depth, occlusion = (as_image(layer).astype(int) for layer in pairs[2:5])
     assert (normal[SKY] == 128).all()
@@ -237,19 +237,21 @@ def test_path_tracing_keeps_open_ground_and_darkens_a_crease(library):
     bare, walled = corner(library, wall=False), corner(library)
     (view,) = bare.views
     view.look["sun_colour"] = 0.25
-    light = reference.PathTracer(library, bare).light(rng, view, 8)
+    light = path_tracer.PathTracer(library, bare).light(rng, view, 8)
     assert light[56:-4, 4:-4] == pytest.approx(0.5 + 0.25, rel=0.03)
-    picture = reference.PathTracer(library, walled).picture(rng, walled.views[0], 8)
+    picture = path_tracer.PathTracer(library, walled).picture(rng, walled.views[0], 8)
     assert picture[CREASE].mean() < 0.85 * picture[OPEN].mean()
     assert picture[SKY] == pytest.approx(0.3, rel=0.01)
 
 
 def test_path_tracing_adds_lamps_up_and_lets_a_wall_hide_them(library):
-    def ground(shoot):
-        (view,) = shoot.views
+    def ground(scene_views):
+        (view,) = scene_views.views
         view.look["ambient_up"], view.look["lamp_count"] = 0, 2
         view.look["lamps"][:2] = [((0, 1, 6), (1, 0, 0), 1e3), ((0, 1, 6), (0, 0.5, 0), 1e3)]
-        light = reference.PathTracer(library, shoot).light(np.random.default_rng(0), view, 16)
+        light = path_tracer.PathTracer(library, scene_views).light(
+            np.random.default_rng(0), view, 16
+        )
         return light[86:90, 24:40].mean((0, 1))  # 2 metres ahead
 
     cosine = 1 / np.hypot(4, 1)
@@ -259,21 +261,22 @@ def test_path_tracing_adds_lamps_up_and_lets_a_wall_hide_them(library):
 
 @pytest.mark.parametrize("samples", [1, 2])
 def test_points_are_shaded_as_a_frame_is(library, tracer, samples):
-    shoot = compose(library, 5, size=SIZE, views=3)
+    scene_views = compose(library, 5, size=SIZE, views=3)
     views = [
-        replace(reference.plain(v), style=replace(v.style, samples=samples)) for v in shoot.views
+        replace(path_tracer.plain(v), style=replace(v.style, samples=samples))
+        for v in scene_views.views
     ]
     for view in views:
         view.look["penumbra"] = 0
-    for view, planes in zip(views, tracer.planes(replace(shoot, views=views)), strict=True):
-        shaded = shoot.geometry.shade_frame(library, view.camera, view.look, SIZE, samples)
-        assert np.isclose(radiance(shaded), as_image(planes.game), 1e-3, 1e-4).mean() > 0.999
+    for view, aovs in zip(views, tracer.aovs(replace(scene_views, views=views)), strict=True):
+        shaded = scene_views.geometry.shade_frame(library, view.camera, view.look, SIZE, samples)
+        assert np.isclose(radiance(shaded), as_image(aovs.game), 1e-3, 1e-4).mean() > 0.999
 
 
 def test_the_seed_decides_the_pairs(library, tracer):
     state = torch.get_rng_state()
-    shoot = pickle.loads(pickle.dumps(compose(library, [7, 1], size=SIZE, views=45)))
-    first = tracer.pairs(replace(shoot, views=shoot.views[::4]))
+    scene_views = pickle.loads(pickle.dumps(compose(library, [7, 1], size=SIZE, views=45)))
+    first = tracer.pairs(replace(scene_views, views=scene_views.views[::4]))
     again = compose(library, [7, 1], size=SIZE, views=45)
     assert all(map(torch.equal, first, tracer.pairs(replace(again, views=again.views[::4]))))
     assert torch.cat(first, 1).shape == (12, 12, 50, 70)
@@ -283,18 +286,20 @@ def test_the_seed_decides_the_pairs(library, tracer):
 
 
 def test_every_step_of_a_style_treats_both_sides_alike(library, tracer):
-    shoot = compose(library, 1, size=SIZE, views=1)
-    planes, hud = next(tracer.planes(shoot)), np.zeros((50, 70, 4), np.uint8)
+    scene_views = compose(library, 1, size=SIZE, views=1)
+    aovs, hud = next(tracer.aovs(scene_views)), np.zeros((50, 70, 4), np.uint8)
     hud[:10], hud[10:20] = 128, 255
-    clean = PostProcess(replace(shoot.views[0], style=CLEAN, hud=hud), planes.game, planes.emission)
+    clean = PostProcess(
+        replace(scene_views.views[0], style=CLEAN, hud=hud), aovs.game, aovs.emission
+    )
     for change in ("smoke", "softness", "compression", "grain", "filmic"):
         view = replace(
-            shoot.views[0], style=replace(CLEAN, **{change: 0.3}, smoke_threshold=-9), hud=hud
+            scene_views.views[0], style=replace(CLEAN, **{change: 0.3}, smoke_threshold=-9), hud=hud
         )
-        post = PostProcess(view, planes.game, planes.emission)
-        pair = post.pair(planes)
+        post = PostProcess(view, aovs.game, aovs.emission)
+        pair = post.pair(aovs)
         assert not torch.equal(post.frame, clean.frame)
-        assert torch.equal(post.finish(post.tone_map(planes.game)), post.frame)
+        assert torch.equal(post.finish(post.tone_map(aovs.game)), post.frame)
         assert torch.equal(pair.input[..., :20, :], pair.target[..., :20, :])
         assert not torch.equal(pair.input, pair.target)
 

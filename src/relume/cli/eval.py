@@ -24,12 +24,12 @@ class _Result(NamedTuple):
 def _on_pairs(
     folder: Path, model: str, frames: Path | None, threads: int | None, judge: str
 ) -> _Result:
+    from relume.training.data.pairs import PairSet
     from relume.training.evaluation import report
-    from relume.training.evaluation.scores import Evaluation
-    from relume.training.pairs import PairSet
+    from relume.training.evaluation.renderer import PairEvaluation
 
     pair_set, renderer = PairSet.open(folder), Renderer(model, threads=threads)
-    evaluation = Evaluation(renderer, pair_set, frames)
+    evaluation = PairEvaluation(renderer, pair_set, frames)
     scores, count = evaluation.scores(judge), len(evaluation.pairs)
     return _Result(
         f"On {count} held-out pairs:\n\n{report.table(scores, renderer.model_name)}\n",
@@ -40,8 +40,8 @@ def _on_pairs(
 
 def _on_clips(folder: Path, model: str, frames: Path | None, threads: int | None) -> _Result:
     from relume.pipeline.upscaler import Upscaler
-    from relume.training.upscaling.clips import ClipSet
-    from relume.training.upscaling.evaluation.scores import FACTOR, ClipEvaluation, table
+    from relume.training.data.clips import ClipSet
+    from relume.training.evaluation.upscaler import FACTOR, ClipEvaluation, table
 
     evaluation = ClipEvaluation(ClipSet.open(folder), frames)
     upscaler = Upscaler("upscaler" if model == "default" else model, factor=FACTOR, threads=threads)
@@ -78,7 +78,7 @@ def eval(
         judge: The ResNet that compares those frames with photographs: a Hub name or a folder.
         overwrite: Replace the table and the sheet.
     """
-    from relume.training.upscaling.clips import holds_clips
+    from relume.training.data.clips import holds_clips
 
     written = [output / name for name in ("scores.md", "sheet.png")] if output else []
     if written:

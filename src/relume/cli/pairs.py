@@ -61,24 +61,24 @@ def pairs(
     if on_cpu and device not in ("auto", "cpu"):
         raise RelumeError("Clips, and a cluster's pairs, are traced on CPUs. Leave out --device.")
     require("train", "threadpoolctl")
+    from relume.training.data.generate import ParallelMap, in_processes
     from relume.training.scenes.pack import Sources
-    from relume.training.workers import Spread, in_processes
 
     workers = cores = threads or usable_cores()
     fill: Callable[..., object]
     if kind == "renderer":
         require("train", "mitsuba", "pyoidn", "torch")
-        from relume.training.generate import choose_device, generate
+        from relume.training.data.generate_pairs import choose_device, generate_pairs
 
         device, workers = choose_device("cpu" if on_cpu else device, cores)
-        fill = functools.partial(generate, device=device, traced=traced)
+        fill = functools.partial(generate_pairs, device=device, traced=traced)
     else:
-        from relume.training.upscaling.scenes.generate import generate as generate_clips
+        from relume.training.data.generate_clips import generate_clips
 
         fill = generate_clips
     usual = _DEFAULTS[kind]
     scenes, views, size = scenes or usual[0], views or usual[1], size or usual[2]
-    spread: Spread = functools.partial(in_processes, workers)
+    spread: ParallelMap = functools.partial(in_processes, workers)
     if cluster is not None:
         spread = functools.partial(on_every_core, cluster, writes=output, most=threads)
     with console.progress("Scenes") as progress:

@@ -37,13 +37,13 @@ def teach(
     """
     require("train", "torch", "transformers")
     from relume.backends.torch.device import using_threads
-    from relume.training import distillation, team
-    from relume.training.pairs import PairSet
-    from relume.training.tuning import tuned_cpu
+    from relume.training.config import TeacherRecipe
+    from relume.training.data.pairs import PairSet
+    from relume.training.runtime import process_group, tuned_cpu
+    from relume.training.tasks.teacher import distil
 
-    source, given = teacher or distillation.Lesson(steps, seed, backbone), PairSet.open(pairs)
-    with tuned_cpu(), team.join(device) as peers, using_threads(threads or usable_cores()):
-        distillation.teach(
-            given, output, source, gain=gain, device=peers.device, progress=console.progress
-        )
+    source = teacher or TeacherRecipe(steps=steps, seed=seed, backbone=backbone)
+    given = PairSet.open(pairs)
+    with tuned_cpu(), process_group(device) as group, using_threads(threads or usable_cores()):
+        distil(given, output, source, gain=gain, device=group.device, progress=console.progress)
     console.say(f"Wrote {output}. Train on it with `relume train {output}`.")

@@ -1,10 +1,9 @@
 """`relume train`"""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 from cyclopts import Parameter, validators
 
@@ -19,60 +18,31 @@ _Place = Annotated[Path | None, Parameter(show_default=False)]
 _ENDLESS = 10**9  # steps
 
 
-class _Kind(NamedTuple):
-    """What differs between training a renderer and training an upscaler."""
-
-    load_recipe: Callable[[str], Any]
-    open_data: Callable[[], Any]
-    train: Callable[..., Any]
-    save: Callable[[Any, Path], None]
-
-
-def _library(paths: dict[str, Path | None], variety: float, workers: int) -> Any:
-    require("torch", "torch")
-    from relume.training.scenes.library import Library
-    from relume.training.scenes.pack import Sources, cached_pack
-
-    sources = Sources(**{name: path for name, path in paths.items() if path})
-    return Library.open(cached_pack(sources), variety=variety, workers=workers)
-
-
-def _renderer(open_data: Callable[[], Any], eager: bool, minutes: float | None) -> _Kind:
-    from relume.models.store import save
-    from relume.training.recipe_file import load_recipe
-
-    def run(*arguments: Any, **keywords: Any) -> Any:
-        from relume.training import loop
-
-        seconds = 60 * minutes if minutes else math.inf
-        return loop.train(*arguments, **keywords, compiled=not eager, seconds=seconds)
-
-    return _Kind(load_recipe, open_data, run, save)
-
-
-def _upscaler(folders: tuple[Path, ...]) -> _Kind:
-    require("torch", "torch")
-    from relume.models.store import save
-    from relume.training.upscaling import clips, recipe, run
-
-    return _Kind(recipe.load_recipe, lambda: [*map(clips.ClipSet.open, folders)], run.train, save)
-
-
-def _kind_of(folders: tuple[Path, ...], eager: bool, minutes: float | None) -> _Kind:
-    from relume.training.pairs import PairSet
-    from relume.training.upscaling.clips import holds_clips
+def _are_clip_sets(folders: tuple[Path, ...]) -> bool:
+    from relume.training.data.clips import holds_clips
 
     clip_sets = [folder for folder in folders if holds_clips(folder)]
-    if not clip_sets:
-        return _renderer(lambda: [*map(PairSet.open, folders)], eager, minutes)
-    if others := [folder for folder in folders if folder not in clip_sets]:
+    others = [folder for folder in folders if folder not in clip_sets]
+    if clip_sets and others:
         raise RelumeError(
             f"{clip_sets[0]} holds clips for an upscaler, and {others[0]} does not. Give folders "
             "of one kind."
         )
-    if minutes:
-        raise RelumeError("An upscaler's run has no time budget. Give --steps, not --minutes.")
-    return _upscaler(folders)
+    return bool(clip_sets)
+
+
+def _checkpoint_path(output: Path, *, resume: bool, overwrite: bool) -> Path:
+    if output.suffix != ".safetensors":
+        raise RelumeError(f"The output is {output}. End its name in .safetensors.")
+    check_output(output, overwrite=overwrite)
+    state = output.with_suffix(".checkpoint")
+    if state.exists() and not (resume or overwrite):
+        raise RelumeError(
+            f"{state} holds an interrupted run. Pass --resume, or --overwrite to drop it."
+        )
+    if resume and not state.exists():
+        console.say(f"There is no {state} to resume, so training starts afresh.")
+    return state
 
 
 def train(
@@ -116,56 +86,63 @@ def train(
         resume: Continue an interrupted run.
         overwrite: Replace the model, and any interrupted run.
     """
+    from relume.models import store
+    from relume.training import config
+    from relume.training.data.clips import ClipSet
+    from relume.training.data.pairs import PairSet
+
     paths = {"furniture": assets, "freedoom": freedoom, "fonts": fonts}
-    if not pairs:
-        workers = threads or usable_cores()
-        kind = _renderer(lambda: _library(paths, variety, workers), eager, minutes)
-    elif any(paths.values()) or variety < 1:
+    if pairs and (any(paths.values()) or variety < 1):
         raise RelumeError(
             "--assets, --freedoom, --fonts and --variety are for scenes that are traced as "
             "training goes. Leave them out, or leave out the folders."
         )
-    else:
-        kind = _kind_of(pairs, eager, minutes)
-    settings = kind.load_recipe(recipe or ("tune" if start else "default"))
+    on_clips = _are_clip_sets(pairs)
+    kind: Any = config.UpscalerRecipe if on_clips else config.RendererRecipe
+    settings = config.load_recipe(kind, recipe or ("tune" if start else "default"))
     settings = replace(
         settings,
         start=start or settings.start,
         steps=steps or (_ENDLESS if minutes else settings.steps),
         seed=settings.seed if seed is None else seed,
     )
-    if output.suffix != ".safetensors":
-        raise RelumeError(f"The output is {output}. End its name in .safetensors.")
-    check_output(output, overwrite=overwrite)
-    state = output.with_suffix(".checkpoint")
-    if state.exists() and not (resume or overwrite):
-        raise RelumeError(
-            f"{state} holds an interrupted run. Pass --resume, or --overwrite to drop it."
-        )
-    if resume and not state.exists():
-        console.say(f"There is no {state} to resume, so training starts afresh.")
-    data = kind.open_data()
+    state = _checkpoint_path(output, resume=resume, overwrite=overwrite)
+    data: object = [(ClipSet if on_clips else PairSet).open(folder) for folder in pairs]
     require("torch", "torch")
     from relume.backends.torch.device import using_threads
-    from relume.training import team
-    from relume.training.tuning import tuned_cpu
+    from relume.training import checkpoint, trainer
+    from relume.training.runtime import process_group, tuned_cpu
+    from relume.training.scenes.library import Library
+    from relume.training.scenes.pack import Sources, cached_pack
+    from relume.training.tasks.renderer import RendererTask
+    from relume.training.tasks.upscaler import UpscalerTask
 
-    with tuned_cpu(), team.join(device) as peers, console.progress("Steps") as progress:
-        if peers.leads and not pairs and peers.device.type != "cuda":
+    resume = resume and state.exists()
+    if resume:
+        checkpoint.validate_recipe(state, kind)
+    if not pairs:
+        pack = cached_pack(Sources(**{name: path for name, path in paths.items() if path}))
+        data = Library.open(pack, variety=variety, workers=threads or usable_cores())
+    task: type[trainer.Task[Any, Any]] = UpscalerTask if on_clips else RendererTask
+    with tuned_cpu(), process_group(device) as group, console.progress("Steps") as progress:
+        if group.is_main and not pairs and group.device.type != "cuda":
             console.say("Scenes are traced on the CPU, which is slow. `relume pairs` keeps them.")
-        with using_threads(threads or max(1, usable_cores() // peers.size)):
-            model = kind.train(
+        with using_threads(threads or max(1, usable_cores() // group.size)):
+            model = trainer.train(
+                task,
                 data,
                 settings,
-                team=peers,
+                group=group,
                 name=output.stem,
                 state=state,
                 logs=output.with_suffix(".logs"),
-                resume=resume and state.exists(),
-                progress=progress if peers.leads else lambda *_: None,
+                resume=resume,
+                compiled=not eager,
+                seconds=60 * minutes if minutes else math.inf,
+                progress=progress if group.is_main else lambda *_: None,
             )
-        if not peers.leads:
+        if not group.is_main:
             return
-    kind.save(model, output)
+    store.save(model, output)
     state.unlink(missing_ok=True)
-    console.say(f"Wrote {output}, trained on {peers.device}. Score it with `relume eval`.")
+    console.say(f"Wrote {output}, trained on {group.device}. Score it with `relume eval`.")

@@ -13,11 +13,12 @@ import safetensors.torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from relume.errors import RelumeError
+from relume.errors import RelumeError, require
 from relume.files import atomic_write
 from relume.models.registry import RETIRED, is_copy, same_version
 from relume.models.renderer.layout import Layout, Level
-from relume.training.recipe import LAYOUTS, RECIPES, Recipe
+from relume.training import config
+from relume.training.config import Recipe, RecipeT, RendererRecipe
 
 FORMAT, VERSION = "relume-checkpoint", 6
 _DEFAULT_1 = Layout(tuple(map(Level, (32, 64, 96, 128), (1, 2, 2, 2))), Level(128, 1), patch=2)
@@ -25,7 +26,7 @@ _DEFAULT_1 = Layout(tuple(map(Level, (32, 64, 96, 128), (1, 2, 2, 2))), Level(12
 
 def save(
     path: Path,
-    recipe: Any,  # a dataclass
+    recipe: Recipe,
     step: int,
     state: Mapping[str, Tensor],
     optimisers: Sequence[Optimizer],
@@ -47,29 +48,28 @@ def _opened(path: Path) -> Iterator[Any]:
     try:
         with safetensors.safe_open(path, framework="pt") as file:
             metadata = file.metadata() or {}
-            if metadata["format"] != FORMAT or int(metadata["version"]) > VERSION:
-                raise RelumeError(f"{path} is a newer kind of checkpoint. Upgrade Relume.")
+            if metadata["format"] != FORMAT or int(metadata["version"]) != VERSION:
+                raise RelumeError(
+                    f"{path} is no checkpoint of version {VERSION}. Upgrade Relume, or start "
+                    "afresh with --overwrite."
+                )
             yield file
     except (
         OSError,
         KeyError,
         TypeError,
         ValueError,
+        ArithmeticError,
         RuntimeError,
         safetensors.SafetensorError,
     ) as error:
         raise RelumeError(f"{path} is damaged ({error}). Start afresh with --overwrite.") from error
 
 
-def _own_keys(recipe: Recipe) -> set[str]:
-    """Those that options or a file have set: where it departs from the nearest named recipe."""
-    departures = (vars(recipe).items() - vars(named).items() for named in RECIPES.values())
-    keys = {key for key, _ in min(departures, key=len)} | {"seed"}
-    return keys - {"layout"} if recipe.layout in LAYOUTS.values() else keys
-
-
-def _without_retired_start(recipe: Recipe) -> Recipe:
+def _without_retired_start(recipe: RecipeT) -> RecipeT:
     """A checkpoint holds the weights, and default-4 has all else that a retired start gives."""
+    if not isinstance(recipe, RendererRecipe):
+        return recipe
     start = same_version(recipe.start or "", "glow-1")
     if start not in RETIRED:
         return recipe
@@ -77,45 +77,47 @@ def _without_retired_start(recipe: Recipe) -> Recipe:
     return replace(recipe, start="default-4", layout=recipe.layout or layout)
 
 
-def recipe_of(path: Path, wanted: Recipe) -> Recipe:
-    """The run's own recipe, since named ones change between releases, with any new `steps`."""
+def stored_recipe(path: Path, kind: type[RecipeT]) -> RecipeT:
     with _opened(path) as file:
-        settings = json.loads(file.metadata()["recipe"])
-        layout = settings["layout"] and Layout.from_dict(settings["layout"])
-        stored = Recipe(**settings | {"layout": layout})
-    own = _own_keys(wanted)
-    for key in ("start", "teacher"):
-        if (then := getattr(stored, key)) and (now := getattr(wanted, key)):
-            wanted = wanted.pinned({now: same_version(now, then)})
-            if is_copy(now, then):
-                stored = stored.pinned({then: now})
+        return config.from_dict(kind, dict(json.loads(file.metadata()["recipe"])))
+
+
+def validate_recipe(path: Path, kind: type[Recipe]) -> None:
+    """Check each stored value, as those of a recipe file are."""
+    values = vars(stored_recipe(path, kind))
+    require("train", "pydantic")
+    try:
+        config.validated(kind, values)
+    except RelumeError as error:
+        raise RelumeError(
+            f"{path} holds a damaged recipe. Start afresh with --overwrite."
+        ) from error
+
+
+def resumed_recipe(path: Path, wanted: RecipeT) -> RecipeT:
+    """The run's own recipe, since named ones change between releases, with any new `steps`.
+
+    It is an error if `wanted` overrides another key with a value that the run did not have.
+    """
+    stored, overridden = stored_recipe(path, type(wanted)), config.overridden_keys(wanted)
+    for key in sorted(stored.models.keys() & wanted.models.keys()):
+        then, now = stored.models[key], wanted.models[key]
+        wanted = wanted.pinned({now: same_version(now, then)})
+        if is_copy(now, then):
+            stored = stored.pinned({then: now})
     stored, wanted = _without_retired_start(stored), _without_retired_start(wanted)
-    changed = _differences(asdict(stored), asdict(wanted))
-    _refuse(path, {key: value for key, value in changed.items() if key in own})
+    asked = asdict(wanted)
+    changed = {k: v for k, v in asdict(stored).items() if k != "steps" and v != asked[k]}
+    conflicts = [f"{key} {value}" for key, value in changed.items() if key in overridden]
+    if conflicts:
+        raise RelumeError(
+            f"{path} is from a run with {', '.join(conflicts)}. Repeat that run's options, or "
+            "start afresh with --overwrite."
+        )
     if changed:
         note = "%s goes on with the recipe that it began with, which differs in: %s."
         logging.getLogger("relume").warning(note, path, ", ".join(changed))
-    return stored if changed and "steps" not in own else replace(stored, steps=wanted.steps)
-
-
-def check_recipe(path: Path, wanted: Any) -> None:
-    """For an upscaler's run, of which only the steps may change."""
-    with _opened(path) as file:
-        stored = dict(json.loads(file.metadata()["recipe"]))
-    _refuse(path, _differences(stored, json.loads(json.dumps(asdict(wanted)))))
-
-
-def _differences(stored: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
-    return {k: v for k, v in stored.items() if k != "steps" and v != wanted.get(k)}
-
-
-def _refuse(path: Path, changed: dict[str, Any]) -> None:
-    if changed:
-        settings = ", ".join(f"{key} {value}" for key, value in changed.items())
-        raise RelumeError(
-            f"{path} is from a run with {settings}. Repeat that run's options, or start afresh "
-            "with --overwrite."
-        )
+    return stored if changed and "steps" not in overridden else replace(stored, steps=wanted.steps)
 
 
 def restore(path: Path, state: Mapping[str, Tensor], optimisers: Sequence[Optimizer]) -> int:

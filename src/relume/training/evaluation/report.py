@@ -1,15 +1,35 @@
 """An evaluation as a table and as a contact sheet."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image, ImageDraw
 
-from relume.training.evaluation.scores import METHODS, Case, Score
+from relume.arrays import Array
 
+METHODS = ("input", "filter", "model")
 _SIDE, _MARGIN, _ROWS = 320, 18, 6
 _COLUMNS = (*METHODS, "target")
 _BASELINES = {"input": "The input", "filter": "Best filter"}
+
+
+@dataclass(frozen=True)
+class Score:
+    key: str
+    label: str
+    values: dict[str, float]  # by method, where the measure means something for it
+
+
+@dataclass(frozen=True)
+class Case:
+    """An image under each method, and the pair's other layers."""
+
+    name: str
+    images: dict[str, Array]
+
+    def __getitem__(self, key: str) -> Array:
+        return self.images[key]
 
 
 def table(
@@ -41,7 +61,7 @@ def contact_sheet(*groups: Sequence[Case], columns: Sequence[str] = _COLUMNS) ->
     sheet = Image.new("RGB", (len(columns) * _SIDE, len(cases) * (_SIDE + _MARGIN)), "#181818")
     for row, case in enumerate(cases):
         for column, key in enumerate(columns):
-            if key not in case.pictures:
+            if key not in case.images:
                 continue
             top, left = (max(0, (side - _SIDE) // 2) for side in case[key].shape[:2])
             middle = case[key][top : top + _SIDE, left : left + _SIDE]

@@ -1,18 +1,22 @@
-"""Dense blocks whose forward and backward passes are native kernels, for training on a CPU."""
+"""The C++ forward and backward kernels as autograd functions, for training on a CPU."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from relume.arrays import Array
 from relume.backends.cpu.runtime import instruction_set
 from relume.backends.torch.renderer import BlockModule
+from relume.backends.torch.upscaler_ops import Operations
 from relume.models.renderer.layout import HEAD_WIDTH
 from relume.models.renderer.plan import SHIFTS
-from relume.training.fused import _halves
+from relume.training.fused import _halves, _operations
+
+# The renderer's dense blocks, each as two halves: the FFN, and attention.
 
 _LEAST_PART = 1024  # tokens. Each part has gradients of its own to clear and to add up
 
@@ -32,7 +36,7 @@ def _run(
     """The half's output; or, given that one's gradient, those of x and the parameters."""
     parts = max(1, min(torch.get_num_threads(), x.shape[:3].numel() // _LEAST_PART))
     packed = _arrays([_strips(p) if p.ndim > 1 else p for p in parameters])
-    name, (picture,), result = instruction_set().name, _arrays([x]), x.new_empty(x.shape)
+    name, (image,), result = instruction_set().name, _arrays([x]), x.new_empty(x.shape)
     pulled, transposed, sums = None, list[Array](), list[Tensor]()
     if upstream is not None:
         pulled, *transposed = _arrays([upstream, *(_strips(p.T) for p in parameters[:2])])
@@ -40,7 +44,7 @@ def _run(
 
     def work(part: int) -> None:
         out, own = result.numpy(), [total[part].numpy() for total in sums]
-        _halves.run(name, picture, out, packed, *shift, part, parts, pulled, transposed, own)
+        _halves.run(name, image, out, packed, *shift, part, parts, pulled, transposed, own)
 
     with ThreadPoolExecutor(parts) as threads:
         others = threads.map(work, range(1, parts))
@@ -51,7 +55,7 @@ def _run(
 
 
 class _Half(torch.autograd.Function):
-    """Takes an inner and an outer matrix and the skip; for attention, also scales and priors."""
+    """Takes an inner and an outer matrix and the skip; for attention, also scales and biases."""
 
     @staticmethod
     def forward(context: Any, shift: tuple[int, int], x: Tensor, *parameters: Tensor) -> Tensor:
@@ -78,3 +82,71 @@ class FusedBlock(BlockModule):
         y = _half((0, 0), x_wide, self.w1, self.w2, self.ffn_skip)
         attention = self.qkv, self.projection, self.attention_skip, self.head_scale, self.prior
         return _half(SHIFTS[self.block.phase], y, *attention)
+
+
+# The upscaler's costliest operations.
+
+_TAP = 16  # floats
+
+
+class _Call(NamedTuple):
+    kernel: Callable[..., None]
+    shape: tuple[int, ...]  # of the result
+    differentiable: int = 1  # the number of leading inputs that get gradients
+    extra: tuple[int, ...] = ()
+
+
+class _Kernel(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, call: _Call, *inputs: Tensor) -> Tensor:
+        context.call, context.arrays = call, [x.detach().contiguous().numpy() for x in inputs]
+        result = inputs[0].new_empty(call.shape)
+        call.kernel(context.arrays, result.numpy(), [], *call.extra)
+        return result
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> Any:
+        call, arrays = context.call, context.arrays
+        gradients = [upstream.new_zeros(x.shape) for x in arrays[: call.differentiable]]
+        sums = [gradient.numpy() for gradient in gradients]
+        call.kernel(arrays, upstream.contiguous().numpy(), sums, *call.extra)
+        return None, *gradients, *[None] * (len(arrays) - len(gradients))
+
+
+_kernel: Callable[..., Tensor] = _Kernel.apply
+
+
+def _activate(z: Tensor) -> Tensor:
+    return _kernel(_Call(_operations.activate, z.shape), z)
+
+
+def _attend(queries: Tensor, values: Tensor, table: Tensor, shifts: tuple[int, int]) -> Tensor:
+    return _kernel(_Call(_operations.attend, values.shape, 3, shifts), queries, values, table)
+
+
+def _gaussian(values: Tensor, exponents: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    def first_taps(at: Tensor) -> Tensor:
+        first = (at - 0.5).floor() - 1
+        return torch.stack([first, first + 0.5 - at], 2).float()
+
+    batch, count = values.shape[:2]
+    taps = torch.cat([F.pad(exponents, (0, 0, 0, 0, 0, 1)), values], 1).permute(0, 2, 3, 1)
+    call = _Call(_operations.gaussian, (batch, count + 1, y.shape[1], x.shape[1]))
+    result = _kernel(call, F.pad(taps, (0, _TAP - 4 - count)), first_taps(x), first_taps(y))
+    filtered, total = result.split([count, 1], 1)
+    return filtered, total
+
+
+def _catmull_rom(image: Tensor, at: Tensor) -> Tensor:
+    pixels = torch.stack([*image.unbind(1), torch.zeros_like(image[:, 0])], 3)
+    return _kernel(_Call(_operations.catmull_rom, image.shape), pixels, at)
+
+
+def _reduce(image: Tensor) -> Tensor:
+    for _ in range(2):
+        batch, channels, height, width = image.shape
+        image = _kernel(_Call(_operations.reduce, (batch, channels, width // 3 * 2, height)), image)
+    return image
+
+
+UPSCALER_OPERATIONS = Operations(_activate, _attend, _gaussian, _catmull_rom, _reduce)

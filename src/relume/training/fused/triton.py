@@ -1,6 +1,6 @@
 """Dense blocks whose forward and backward passes are Triton kernels, for training on a GPU.
 
-Activations and their gradients are FP16, so the loss must be scaled: see `ScaledDescent`.
+Activations and their gradients are FP16, so the loss must be scaled: see `LossScaler`.
 """
 
 import functools

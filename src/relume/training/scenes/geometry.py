@@ -16,13 +16,13 @@ LIBRARY_TABLES = ("nodes", "triangles", "attributes", "model_materials", "texels
 
 @dataclass(frozen=True)
 class Camera:
-    """Points of its picture are x and y, with pixel p's centre at p + 0.5."""
+    """Points of its image are x and y, with pixel p's centre at p + 0.5."""
 
     eye: Array
     axes: Array  # rows: right, down, forward
     centre: Array  # the principal point
     focal: float  # pixels
-    lines: float  # the height of the screen of which the picture is a window
+    lines: float  # the height of the screen of which the image is a window
 
     def record(self) -> Array:
         return records.record(records.CAMERA, **vars(self))
@@ -124,5 +124,5 @@ def world(addresses: Mapping[str, int]) -> Array:
 
 
 def radiance(samples: Array) -> Array:
-    """The game's picture in linear light."""
+    """The game's image in linear light."""
     return samples["diffuse"] + samples["emission"] + samples["rest"]

@@ -161,7 +161,7 @@ def level(scene: Scene) -> None:
 
 
 def _furnish_wall(scene: Scene, yaw: float, length: float, distance: float, trim: int) -> None:
-    """Pictures and windows on it, and a row of furniture before it."""
+    """Images and windows on it, and a row of furniture before it."""
     axes = rotation(yaw)
     scene.put("box", axes @ (0, 0, -distance), (length, 0.12, 0.05), trim, yaw)
     for _ in range(scene.integer(0, 3)):

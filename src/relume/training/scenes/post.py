@@ -1,6 +1,6 @@
-"""From the tracer's linear planes to a pair: a game's post-processing, and the target's light.
+"""From the tracer's linear AOVs to a pair: a game's post-processing, and the target's light.
 
-Pictures are [1, C, H, W]. Nothing here reads a device's values, so a GPU is never waited for.
+Images are [1, C, H, W]. Nothing here reads a device's values, so a GPU is never waited for.
 """
 
 import functools
@@ -21,8 +21,8 @@ _HOTTEST = 12  # linear
 _SMOKE = 0.4  # linear
 
 
-class Planes(NamedTuple):
-    """What the tracer writes, in this order."""
+class Aovs(NamedTuple):
+    """Arbitrary output variables: the tracer's colour passes and G-buffer, in its order."""
 
     game: Tensor  # linear RGB, as the game shades it
     rich: Tensor  # and under traced light
@@ -34,7 +34,7 @@ class Planes(NamedTuple):
     distance: Tensor  # metres
 
 
-PLANE_CHANNELS = (3, 3, 3, 3, 3, 1, 1, 1)
+AOV_CHANNELS = (3, 3, 3, 3, 3, 1, 1, 1)
 
 
 class Pairs(NamedTuple):
@@ -53,8 +53,8 @@ def upload(array: Array, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-def levels(picture: Tensor) -> Tensor:
-    return (picture.clamp(0, 1) * 255 + 0.5).to(torch.uint8)
+def levels(image: Tensor) -> Tensor:
+    return (image.clamp(0, 1) * 255 + 0.5).to(torch.uint8)
 
 
 def _luma(rgb: Tensor) -> Tensor:
@@ -81,21 +81,21 @@ def _gaussian(side: int, sigma: float, device: torch.device) -> Tensor:
     return weights * (weights > 1e-12)  # a CPU is slow on denormal numbers
 
 
-def _blur(picture: Tensor, weights: dict[float, float]) -> Tensor:
+def _blur(image: Tensor, weights: dict[float, float]) -> Tensor:
     """A weighted sum of Gaussian blurs by sigma, of 4 or more, made at a quarter of the size."""
-    small = functional.avg_pool2d(picture, 4, ceil_mode=True)
+    small = functional.avg_pool2d(image, 4, ceil_mode=True)
     total = torch.zeros_like(small)
     for sigma, weight in weights.items():
         down, across = (_gaussian(side, sigma / 4, small.device) for side in small.shape[2:])
         total += weight * (down @ small @ across.T)
-    return functional.interpolate(total, picture.shape[2:], mode="bilinear")
+    return functional.interpolate(total, image.shape[2:], mode="bilinear")
 
 
 def _relight(game: Tensor, rich: Tensor, coverage: Tensor) -> Tensor:
     """`game` under a bounded gain towards `rich`, which keeps each large area's brightness.
 
     Traced light lifts, greys or darkens a frame as a whole. A network learns that first, and its
-    picture looks graded and not lit.
+    image looks graded and not lit.
     """
     level = _luma(game) + _TOE
 
@@ -131,12 +131,12 @@ def _glow(game: Tensor, emission: Tensor, reflectance: Tensor, coverage: Tensor)
     return 2.2 * spill * reflectance * (1 - glowing) + _blur(halo, {5: 0.3, 16: 0.45, 45: 0.25})
 
 
-def _compress(picture: Tensor, finest_step: float) -> Tensor:
+def _compress(image: Tensor, finest_step: float) -> Tensor:
     """As JPEG or a video codec leaves it: 4:2:0 chroma, and luma quantised in 8x8 DCT blocks."""
-    height, width = picture.shape[2:]
-    picture = functional.pad(picture, (0, -width % 8, 0, -height % 8), "replicate")
-    luma, k = _luma(picture), torch.arange(8.0, device=picture.device)
-    chroma = functional.avg_pool2d(picture - luma, 2)
+    height, width = image.shape[2:]
+    image = functional.pad(image, (0, -width % 8, 0, -height % 8), "replicate")
+    luma, k = _luma(image), torch.arange(8.0, device=image.device)
+    chroma = functional.avg_pool2d(image - luma, 2)
     chroma = functional.interpolate(chroma, scale_factor=2, mode="bilinear")
     dct = functional.normalize(torch.cos((k + 0.5) * k[:, None] * math.pi / 8), dim=1)
     steps = finest_step * (1 + 0.45 * (k + k[:, None]))
@@ -146,7 +146,7 @@ def _compress(picture: Tensor, finest_step: float) -> Tensor:
 
 
 class PostProcess:
-    """A view's game picture on its way to the screen. Other pictures can go the same way."""
+    """A view's game image on its way to the screen. Other images can go the same way."""
 
     def __init__(self, view: View, game: Tensor, emission: Tensor) -> None:
         self._style = style = view.style
@@ -179,7 +179,7 @@ class PostProcess:
         return exposed + self._smoke * (_SMOKE - exposed)
 
     def tone_map(self, linear: Tensor) -> Tensor:
-        """With the game picture's exposure, smoke, bloom and grade."""
+        """With the game image's exposure, smoke, bloom and grade."""
         style, x = self._style, self._expose(linear) + self._bloom
         x = x.clamp(max=1).lerp(1 - torch.exp(-1.4 * x), style.filmic)
         x = ((x + 1e-5).log() * (style.contrast / 2.2)).exp()
@@ -192,25 +192,25 @@ class PostProcess:
         return shown.lerp(blurred, self._style.softness)
 
     def finish(self, shown: Tensor) -> Tensor:
-        """A tone-mapped picture, with the frame's softness, HUD, compression marks and grain."""
+        """A tone-mapped image, with the frame's softness, HUD, compression marks and grain."""
         free = (1 - 2 * self._opacity).clamp(min=0)  # a HUD that is over half opaque stays as it is
         return self.frame + (self._soften(shown) - self._softened) * free
 
-    def _target(self, planes: Planes) -> Tensor:
-        game, coverage = self._shown, planes.coverage * (1 - self._smoke)
-        lit = _relight(game, self.tone_map(planes.rich), coverage).square()
+    def _target(self, aovs: Aovs) -> Tensor:
+        game, coverage = self._shown, aovs.coverage * (1 - self._smoke)
+        lit = _relight(game, self.tone_map(aovs.rich), coverage).square()
         # A surface sends back its albedo, but never much more than it shows of its own.
-        reflectance = torch.minimum(planes.albedo, 4 * game.square() + 0.15 * planes.albedo)
-        emission = planes.emission * self._exposure + self._lift
-        glow = _glow(game, emission, reflectance * planes.openness, coverage)
+        reflectance = torch.minimum(aovs.albedo, 4 * game.square() + 0.15 * aovs.albedo)
+        emission = aovs.emission * self._exposure + self._lift
+        glow = _glow(game, emission, reflectance * aovs.openness, coverage)
         return (1 - (1 - lit) * (-glow).exp()).sqrt()
 
-    def pair(self, planes: Planes) -> Pairs:
+    def pair(self, aovs: Aovs) -> Pairs:
         return Pairs(
             levels(self.frame),
-            levels(self.finish(self._target(planes))),
-            levels(planes.normal / 2 + 0.5),
-            levels((planes.distance.log2() + 2) / 12),
-            levels(planes.openness),
+            levels(self.finish(self._target(aovs))),
+            levels(aovs.normal / 2 + 0.5),
+            levels((aovs.distance.log2() + 2) / 12),
+            levels(aovs.openness),
             levels(self._opacity),
         )

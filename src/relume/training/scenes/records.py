@@ -66,7 +66,7 @@ CAMERA = _struct(
     axes=(_FLOAT, (3, 3)),  # rows: right, down, forward
     centre=_VEC2,  # the principal point, in pixels
     focal=_FLOAT,  # pixels
-    lines=_FLOAT,  # the height of the screen of which the picture is a window
+    lines=_FLOAT,  # the height of the screen of which the image is a window
 )
 
 LAMP = _struct(position=_VEC3, colour=_VEC3, reach=_FLOAT)
@@ -118,7 +118,7 @@ WORLD = _struct(  # addresses: the library's, and then the scene's
 
 HIT = _struct(distance=_FLOAT, barycentric=_VEC2, triangle=_INT, instance=_INT)  # -1 for sky
 
-SAMPLE = _struct(  # the game's picture at a point, in linear light, is the sum of the first three
+SAMPLE = _struct(  # the game's image at a point, in linear light, is the sum of the first three
     diffuse=_VEC3,
     emission=_VEC3,
     rest=_VEC3,  # highlights, fog and sky
@@ -137,7 +137,7 @@ FRAME = _struct(
     gbuffer=np.uintp,
     light=np.uintp,
     spare_light=np.uintp,
-    planes=np.uintp,
+    aovs=np.uintp,
 )
 
 SHARED = [NODE, TRIANGLE, ATTRIBUTES, INSTANCE, MATERIAL, CAMERA, LOOK, WORLD, HIT, SAMPLE]

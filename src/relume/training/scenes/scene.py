@@ -46,7 +46,7 @@ class Viewpoint(NamedTuple):
     ground: Ground | None  # given if the camera follows somebody who stands on it
 
 
-class Dice:
+class Random:
     def __init__(self, rng: Generator) -> None:
         self.rng = rng
 
@@ -72,7 +72,7 @@ class Dice:
         return choices[self.integer(0, len(choices))]
 
 
-class Scene(Dice):
+class Scene(Random):
     """Methods that make materials return the number of the first."""
 
     def __init__(self, library: Library, rng: Generator, *, held_out: bool) -> None:

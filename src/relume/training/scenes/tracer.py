@@ -1,4 +1,4 @@
-"""Drawing a shoot's views, on the CPU or on an NVIDIA GPU."""
+"""Rendering a scene's views, on the CPU or on an NVIDIA GPU."""
 
 import ctypes
 from collections.abc import Iterator, Sequence
@@ -13,8 +13,8 @@ from relume.errors import RelumeError
 from relume.training.scenes import native, records
 from relume.training.scenes.geometry import LIBRARY_TABLES, radiance, world
 from relume.training.scenes.library import Library
-from relume.training.scenes.post import PLANE_CHANNELS, Pairs, Planes, PostProcess, levels, upload
-from relume.training.scenes.views import Shoot, Size, View, compose
+from relume.training.scenes.post import AOV_CHANNELS, Aovs, Pairs, PostProcess, levels, upload
+from relume.training.scenes.views import SceneViews, Size, View, compose
 
 __all__ = ["Pairs", "Tracer", "as_image", "as_tensor", "load_cuda", "whole_frame"]
 
@@ -65,14 +65,14 @@ class Tracer:
             for name in LIBRARY_TABLES
         }
 
-    def _render(self, addresses: Array, view: View, size: Size) -> Planes:
+    def _render(self, addresses: Array, view: View, size: Size) -> Aovs:
         (width, height), device = size, self.device
         buffers = {
             name: torch.empty(height, width, layout.itemsize, dtype=torch.uint8, device=device)
             for name, layout in _SCRATCH.items()
         }
-        shape = 1, sum(PLANE_CHANNELS), height, width
-        buffers["planes"] = torch.empty(shape, dtype=torch.float32, device=device)
+        shape = 1, sum(AOV_CHANNELS), height, width
+        buffers["aovs"] = torch.empty(shape, dtype=torch.float32, device=device)
         frame = records.record(
             records.FRAME,
             width=width,
@@ -87,20 +87,20 @@ class Tracer:
             _check(self._kernels.relume_render(*arguments, device.index, stream))
         else:
             self._kernels.relume_render(*arguments)
-        return Planes(*buffers["planes"].nan_to_num_(0, 0, 0).split(PLANE_CHANNELS, 1))
+        return Aovs(*buffers["aovs"].nan_to_num_(0, 0, 0).split(AOV_CHANNELS, 1))
 
-    def planes(self, shoot: Shoot) -> Iterator[Planes]:
+    def aovs(self, scene_views: SceneViews) -> Iterator[Aovs]:
         """Of each view."""
-        scene = shoot.geometry.tables.items()
+        scene = scene_views.geometry.tables.items()
         held = self._library | {name: upload(t.view(np.uint8), self.device) for name, t in scene}
         addresses = world({name: tensor.data_ptr() for name, tensor in held.items()})
-        for view in shoot.views:
-            yield self._render(addresses, view, shoot.size)
+        for view in scene_views.views:
+            yield self._render(addresses, view, scene_views.size)
 
-    def pairs(self, shoot: Shoot) -> Pairs:
+    def pairs(self, scene_views: SceneViews) -> Pairs:
         each = [
-            PostProcess(view, planes.game, planes.emission).pair(planes)
-            for view, planes in zip(shoot.views, self.planes(shoot), strict=True)
+            PostProcess(view, aovs.game, aovs.emission).pair(aovs)
+            for view, aovs in zip(scene_views.views, self.aovs(scene_views), strict=True)
         ]
         return Pairs(*map(torch.cat, zip(*each, strict=True)))
 
@@ -117,9 +117,9 @@ def whole_frame(
 
     It has no target and no HUD, and is drawn on the CPU. Sizes of one shape show the same view.
     """
-    shoot = compose(library, seed, size=size, views=1, held_out=held_out, whole=True)
-    (view,) = shoot.views
-    shaded = shoot.geometry.shade_frame(library, view.camera, view.look, size, samples)
+    scene_views = compose(library, seed, size=size, views=1, held_out=held_out, whole=True)
+    (view,) = scene_views.views
+    shaded = scene_views.geometry.shade_frame(library, view.camera, view.look, size, samples)
     clean = replace(view, style=replace(view.style, smoke=0, softness=0, compression=0, grain=0))
     linear = (as_tensor(x, torch.device("cpu")) for x in (radiance(shaded), shaded["emission"]))
     return as_image(levels(PostProcess(clean, *linear).frame))

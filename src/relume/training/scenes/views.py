@@ -13,7 +13,7 @@ from relume.training.scenes import exteriors, interiors, records
 from relume.training.scenes.geometry import Camera, Geometry, pixel_centres
 from relume.training.scenes.hud import draw_hud
 from relume.training.scenes.library import Library
-from relume.training.scenes.scene import TURN, Dice, Scene, Viewpoint, rotation
+from relume.training.scenes.scene import TURN, Random, Scene, Viewpoint, rotation
 from relume.training.scenes.textures import colour
 
 Size = tuple[int, int]  # width and height
@@ -31,7 +31,7 @@ _PROBES = (18, 16)
 
 @dataclass(frozen=True)
 class Style:
-    """What a game, and whoever recorded it, does to the shaded picture. 0 turns a step off."""
+    """What a game, and whoever recorded it, does to the shaded image. 0 turns a step off."""
 
     samples: int  # along a pixel's side
     key: float  # the mean linear level that exposure aims for
@@ -50,22 +50,22 @@ class Style:
 
     @classmethod
     def random(cls, rng: Generator) -> "Style":
-        dice = Dice(rng)
+        random = Random(rng)
         return cls(
-            samples=2 if dice.chance(0.3) else 1,
-            key=math.exp(dice.uniform(-3.5, -1.2) + dice.sometimes(0.2, 0.4, 1.0)),
-            emission_exposure=dice.uniform(0.5, 1.2),
-            white_heat=dice.sometimes(0.5, 0.02, 0.2),
-            smoke=dice.sometimes(0.08, 0.2, 0.9),
-            smoke_threshold=dice.uniform(0.3, 1.5),
-            bloom=dice.sometimes(0.3, 0.1, 0.5),
-            filmic=dice.sometimes(0.6, 0.3, 1),
-            contrast=dice.uniform(0.88, 1.25),
-            saturation=dice.uniform(0.75, 1.4),
-            softness=dice.sometimes(0.5, -0.4, 1),
-            compression=dice.sometimes(0.3, 0.004, 0.03),
-            grain=dice.sometimes(0.15, 0, 0.012),
-            seed=dice.integer(0, 2**63),
+            samples=2 if random.chance(0.3) else 1,
+            key=math.exp(random.uniform(-3.5, -1.2) + random.sometimes(0.2, 0.4, 1.0)),
+            emission_exposure=random.uniform(0.5, 1.2),
+            white_heat=random.sometimes(0.5, 0.02, 0.2),
+            smoke=random.sometimes(0.08, 0.2, 0.9),
+            smoke_threshold=random.uniform(0.3, 1.5),
+            bloom=random.sometimes(0.3, 0.1, 0.5),
+            filmic=random.sometimes(0.6, 0.3, 1),
+            contrast=random.uniform(0.88, 1.25),
+            saturation=random.uniform(0.75, 1.4),
+            softness=random.sometimes(0.5, -0.4, 1),
+            compression=random.sometimes(0.3, 0.004, 0.03),
+            grain=random.sometimes(0.15, 0, 0.012),
+            seed=random.integer(0, 2**63),
         )
 
 
@@ -78,7 +78,7 @@ class View:
 
 
 @dataclass(frozen=True)
-class Shoot:
+class SceneViews:
     """A scene and the views to draw of it."""
 
     geometry: Geometry
@@ -98,15 +98,15 @@ def camera_at(viewpoint: Viewpoint, centre: Array, focal: float, lines: float) -
     return Camera(viewpoint.eye, np.array([right, -up, forward]), centre, focal, lines)
 
 
-def _camera(dice: Dice, viewpoint: Viewpoint, size: Size, whole: bool) -> Camera:
-    """Unless it is `whole`, the picture is a window of a 16:9 screen of 480 to 1100 lines."""
+def _camera(random: Random, viewpoint: Viewpoint, size: Size, whole: bool) -> Camera:
+    """Unless it is `whole`, the image is a window of a 16:9 screen of 480 to 1100 lines."""
     width, height = size
     # A tiny window of such a screen would show nothing, and a large one would reach far beyond it.
-    lines = max(480 * 2.3 ** dice.uniform(0, 1) * min(height / 256, 1), height * 15 / 16)
+    lines = max(480 * 2.3 ** random.uniform(0, 1) * min(height / 256, 1), height * 15 / 16)
     lines = height if whole else lines
-    focal = lines / 2 / math.tan(math.radians(dice.uniform(50, 92)) / 2)
+    focal = lines / 2 / math.tan(math.radians(random.uniform(50, 92)) / 2)
     slack = np.zeros(2) if whole else np.maximum([lines * 16 / 9 - width, lines - height], 0)
-    shift = slack * (dice.rng.triangular(-1, 0, 1), dice.uniform(-1, 0.8))
+    shift = slack * (random.rng.triangular(-1, 0, 1), random.uniform(-1, 0.8))
     return camera_at(viewpoint, (shift + size) / 2, focal, lines)
 
 
@@ -193,7 +193,7 @@ def compose(
     views: int,
     held_out: bool = False,
     whole: bool = False,
-) -> Shoot:
+) -> SceneViews:
     """The seed decides everything. `whole` views are whole screens without a HUD, not windows."""
     rng, cameras = np.random.default_rng(seed), list[tuple[Camera, Array]]()
     while len(cameras) < views:
@@ -204,7 +204,7 @@ def compose(
         style, has_hud = Style.random(rng), rng.random() < 0.5 and not whole
         hud = draw_hud(rng, size, library.fonts, library.sprites) if has_hud else None
         chosen.append(View(camera, look, style, hud))
-    return Shoot(scene.geometry(), chosen, size, scene.ceiling)
+    return SceneViews(scene.geometry(), chosen, size, scene.ceiling)
 
 
 def camera_move(rng: Generator, view: View, frames: int) -> list[View]:
@@ -213,9 +213,11 @@ def camera_move(rng: Generator, view: View, frames: int) -> list[View]:
     return [replace(view, camera=view.camera.moved(n * step, n * turn)) for n in range(frames)]
 
 
-def motion(library: Library, shoot: Shoot, camera: Camera, previous: Camera) -> Array:
+def motion(library: Library, scene_views: SceneViews, camera: Camera, previous: Camera) -> Array:
     """[H, W, 2]: from each pixel to where the `previous` camera saw the same point."""
-    centres = pixel_centres(*shoot.size)
-    distance = shoot.geometry.cast(library, camera, centres)["distance"]
+    centres = pixel_centres(*scene_views.size)
+    distance = scene_views.geometry.cast(library, camera, centres)["distance"]
     positions = camera.eye + camera.rays(centres) * distance[..., None]
-    return (previous.project(positions) - centres).clip(-max(shoot.size), max(shoot.size))
+    return (previous.project(positions) - centres).clip(
+        -max(scene_views.size), max(scene_views.size)
+    )

@@ -1,0 +1,94 @@
+"""What pair sets and clip sets share: a manifest, credits, and two splits. See docs/storage.md."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Protocol, Self
+
+import numpy as np
+
+from relume.arrays import Array
+from relume.errors import RelumeError
+from relume.files import atomic_write
+from relume.media import images
+from relume.media.picture import Request, to_type
+from relume.models.base import Model
+
+TRAIN, HELD_OUT = "train", "held-out"
+Source = dict[str, Any]  # of data: a name, a licence and creators
+
+
+class Credited(Protocol):
+    @property
+    def credits(self) -> list[str]: ...
+
+
+def credit_lines(sources: Iterable[Source]) -> list[str]:
+    return [f"{s['name']} ({s['licence']}), by {', '.join(s['creators'])}" for s in sources]
+
+
+def joined_credits(models: Iterable[Model | None], data: Iterable[Credited]) -> str:
+    """What a new model owes to the models and the data that it learned from, each line once."""
+    lines = [line for model in models if model for line in model.credits.splitlines()]
+    lines += [line for one in data for line in one.credits]
+    return "\n".join(dict.fromkeys(lines))
+
+
+def read_image(path: Path) -> Array:
+    """[H, W, 3] uint8, upright."""
+    pixels = images.read(Request(path)).pixels[..., :3]
+    if pixels.dtype.kind == "f":
+        raise RelumeError(f"{path} holds floats, not a screen's levels. Export it as a PNG.")
+    return np.ascontiguousarray(to_type(pixels, np.uint8))
+
+
+def files_in(folder: Path) -> list[Path]:
+    """In order of name, without hidden files and those that file managers leave."""
+    found = sorted(folder.iterdir(), key=lambda path: path.stem) if folder.is_dir() else []
+    litter = ("thumbs.db", "desktop.ini")
+    return [p for p in found if p.is_file() and p.name[0] != "." and p.name.lower() not in litter]
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """A folder of training data, with a JSON manifest."""
+
+    format: ClassVar[str]
+    version: ClassVar[int]
+    manifest: ClassVar[str]  # the file's name
+    how_to_make: ClassVar[str]  # for a folder without one
+
+    folder: Path
+    settings: dict[str, Any]  # what decides the images; empty for a user's folders
+    sources: list[Source]
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        try:
+            manifest = json.loads((folder / cls.manifest).read_bytes())
+            kind, version = manifest["format"], manifest["version"]
+            if (kind, version) == (cls.format, cls.version):
+                credit_lines(manifest["sources"])  # a damaged one fails now, not when training ends
+                return cls(folder, dict(manifest["settings"]), list(manifest["sources"]))
+        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+            raise RelumeError(
+                f"{folder} has no readable {cls.manifest} ({error}). {cls.how_to_make}"
+            ) from error
+        raise RelumeError(
+            f"{folder} holds {kind!r} version {version!r}, but this Relume reads {cls.format!r} "
+            f"version {cls.version}. Upgrade Relume."
+        )
+
+    def save(self) -> None:
+        manifest = {"format": self.format, "version": self.version}
+        manifest |= {"settings": self.settings, "sources": self.sources}
+        with atomic_write(self.folder / self.manifest) as partial:
+            partial.write_text(json.dumps(manifest, indent=1) + "\n")
+
+    @property
+    def credits(self) -> list[str]:
+        lines, own = credit_lines(self.sources), self.folder / "credits.txt"
+        if own.is_file():
+            lines += own.read_text("utf-8-sig", "replace").strip().splitlines()
+        return lines

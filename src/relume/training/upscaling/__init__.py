@@ -1,1 +1,0 @@
-"""Making clips for the upscaler, training it and scoring it."""

@@ -1,1 +1,0 @@
-"""Scoring an upscaler on held-out clips, beside Lanczos and plain accumulation."""

@@ -1,1 +1,0 @@
-"""Making clips: scenes in motion, flat layers in motion, and finished video and stills."""
