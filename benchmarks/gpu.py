@@ -3,6 +3,8 @@
 python benchmarks/gpu.py [STEP...] [--seconds 500 --assets PACK -o NAME.safetensors]
 
 Each step has a process and a time limit of its own, so none can hang or break the others.
+On a machine without a network, bring build/site from `pip install --target build/site
+array-api-compat`. Only a recipe file needs pydantic too.
 """
 
 import argparse
@@ -16,7 +18,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-sys.path += [str(ROOT / "src"), str(ROOT / "tests"), str(ROOT / "tests" / "helpers")]
+sys.path += [str(ROOT / folder) for folder in ("src", "tests", "tests/helpers", "build/site")]
 
 STEPS = {  # the module, its function, and its seconds
     "check-training": ("gpu_training", "check", 90),

@@ -161,6 +161,7 @@ def test_finished_video_is_compressed_and_has_estimated_motion(seed):
     assert not clip.jitter.any()
 
 
+@pytest.mark.slow
 def test_a_set_has_every_kind_and_credits_its_sources(clips):
     train, held_out = clips.load(TRAIN), clips.load(HELD_OUT)
     assert {c.kind for c in train.values()} == {c.kind for c in held_out.values()}
@@ -171,6 +172,7 @@ def test_a_set_has_every_kind_and_credits_its_sources(clips):
     assert "Photograph: astronaut (public domain), by NASA" in clips.credits
 
 
+@pytest.mark.slow
 def test_a_set_resumes_with_the_same_clips_and_never_mixes(tmp_path, clips, assets, monkeypatch):
     used, mesh = set(), Scene.mesh
 

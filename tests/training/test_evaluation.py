@@ -45,6 +45,7 @@ def test_the_kernel_distance_is_near_zero_only_for_like_features():
     assert metrics.kernel_distance(like + 0.5, reference) > 0.3
 
 
+@pytest.mark.slow
 def test_real_frames_are_scored_and_shown(tmp_path):
     own = own_pairs(tmp_path / "pairs", 2)
     write_pictures(own / "photos", [scenery(128, 128, seed) for seed in (7, 8)])

@@ -41,6 +41,7 @@ def inputs():
 
 @pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("name", SETS)
+@pytest.mark.slow
 def test_output_and_every_gradient_match(inputs, name, threads, monkeypatch):
     monkeypatch.setenv("RELUME_ISA", name)
     with using_threads(threads):

@@ -42,6 +42,7 @@ def block_of(width, phase=1):
         (288, (1, 3, 5), 0),  # whose FFN is left to PyTorch
     ],
 )
+@pytest.mark.slow
 def test_output_and_every_gradient_match(monkeypatch, width, shape, phase):
     """Few programs, so that they go round their loops; and NaN in all that they must write."""
     interpreted.police(monkeypatch)
@@ -84,6 +85,7 @@ EVERY = [("sm_90", [32, 64, 96, 160, 256]), ("sm_89", [32, 128, 256]), ("sm_80",
 @pytest.mark.parametrize(
     ("target", "widths"), EVERY if os.environ.get("RELUME_TEST_EVERY_GPU") else [("sm_90", [96])]
 )
+@pytest.mark.slow
 def test_every_kernel_compiles(target, widths):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["TRITON_DISABLE_LINE_INFO"] = "1"

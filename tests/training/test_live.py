@@ -142,6 +142,7 @@ def library(pack):
     return Library.open(pack, variety=VARIETY)
 
 
+@pytest.mark.slow
 def test_the_ring_keeps_the_newest_pairs_and_a_resumed_run_gets_others(library, monkeypatch):
     width, height = live.frame_size(RECIPE)
     monkeypatch.setattr(live, "_HOST_BYTES", 8 * 11 * width * height)
@@ -161,6 +162,7 @@ def test_the_ring_keeps_the_newest_pairs_and_a_resumed_run_gets_others(library, 
     assert (len(early), pairs.traced, len(late), len(early & late)) == (4, 12, 8, 0)
 
 
+@pytest.mark.slow
 def test_with_no_folder_the_command_traces_its_scenes_and_credits_them(tmp_path, pack, library):
     (recipe := tmp_path / "r.toml").write_text(
         'base = "tiny"\ncrop = 16\nlarge_batch = 0\nbatch = 2'
@@ -185,6 +187,7 @@ def test_traced_scenes_have_no_photographs_for_a_critic(tmp_path, library):
         trainer.train(RendererTask, library, recipe, group=group, name="", state=tmp_path)
 
 
+@pytest.mark.slow
 def test_the_gpu_script_imports_without_compiled_modules_or_media_libraries():
     pytest.importorskip("triton", reason="Triton has wheels only for Linux")
     program = f"import sys; sys.path[:0] = [{str(BENCHMARKS)!r}]; import gpu, bare_machine"

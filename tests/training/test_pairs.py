@@ -41,6 +41,7 @@ def pairs(tmp_path_factory, assets):
     return PairSet.open(folder)
 
 
+@pytest.mark.slow
 def test_pairs_differ_visibly_and_credit_their_sources(pairs):
     rendered = [pairs.read(TRAIN, name) for name in pairs.names(TRAIN, "normal")]
     assert (len(rendered), len(pairs.names(TRAIN)), len(pairs.names(HELD_OUT))) == (15, 15, 3)
@@ -51,6 +52,7 @@ def test_pairs_differ_visibly_and_credit_their_sources(pairs):
     assert "coffee" not in pairs.names(TRAIN, "photos")
 
 
+@pytest.mark.slow
 def test_the_hud_is_the_same_on_both_sides(pairs):
     covered = [pairs.read(TRAIN, name) for name in pairs.names(TRAIN, "hud")]
     assert covered
@@ -59,6 +61,7 @@ def test_the_hud_is_the_same_on_both_sides(pairs):
 
 
 @pytest.mark.parametrize("flip", [1, -1])
+@pytest.mark.slow
 def test_motion_leads_to_the_previous_frame_however_it_is_framed(pairs, flip):
     framing, errors = Framing((slice(0, 64), slice(0, 64)), flip, 96), []
     for scene in ("00001", "00003", "00005"):
@@ -74,6 +77,7 @@ def test_motion_leads_to_the_previous_frame_however_it_is_framed(pairs, flip):
     assert true < none < reversed_
 
 
+@pytest.mark.slow
 def test_pairs_resume_with_the_same_pictures_and_never_mix(tmp_path, pairs, assets):
     copy = PairSet.open(shutil.copytree(pairs.folder, tmp_path / "copy"))
     (copy.folder / "train" / "target" / "00002-01.png").unlink()
@@ -83,6 +87,7 @@ def test_pairs_resume_with_the_same_pictures_and_never_mix(tmp_path, pairs, asse
     assert (run.returncode, "other settings" in run.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_released_set_is_not_added_to(tmp_path, assets):
     stored = shutil.copytree(FIXTURES / "pairs-v2", tmp_path / "stored")
     run = make_pairs(stored, assets)
@@ -100,6 +105,7 @@ def test_a_gpu_that_cannot_be_used_is_explained(monkeypatch, caplog):
     assert "not on the GPU" in caplog.text
 
 
+@pytest.mark.slow
 def test_traced_adds_a_layer_and_changes_no_other(tmp_path, pairs, assets):
     run = make_pairs(tmp_path, assets, "--scenes", 4, "--traced")
     assert run.returncode == 0, run.stderr
@@ -123,11 +129,13 @@ def test_traced_adds_a_layer_and_changes_no_other(tmp_path, pairs, assets):
         assert (run.returncode, cause in run.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_missing_furniture_is_explained(tmp_path):
     run = make_pairs(tmp_path / "pairs", tmp_path)
     assert (run.returncode, "sweethome3d-furniture" in run.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_made_set_trains_and_gives_every_score_for_pairs(tmp_path, pairs):
     model = train(pairs.folder, tmp_path / "state", TINY)
     assert "Photograph: astronaut (public domain), by NASA" in model.credits

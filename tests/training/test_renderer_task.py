@@ -55,6 +55,7 @@ def head_of(model):
 
 
 @pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.slow
 def test_a_folder_of_pairs_becomes_a_model_that_renders(tmp_path, pairs, processes):
     (pairs / "credits.txt").write_text("My shots (CC0-1.0)\n")
     (tmp_path / "mine.toml").write_text('base = "tiny"\nsteps = 40\nbatch = 4\nlarge_batch = 0\n')
@@ -78,6 +79,7 @@ def test_a_folder_of_pairs_becomes_a_model_that_renders(tmp_path, pairs, process
     assert np.mean(Image.open(out)) > np.mean(scenery(72, 64, 5)) + 2
 
 
+@pytest.mark.slow
 def test_what_stops_training_is_named_before_it_starts(tmp_path, pairs):
     (tmp_path / "begun.checkpoint").touch()
     (recipe := tmp_path / "fp8.toml").write_text('base = "tiny"\nprecision = "fp8"\n')
@@ -105,6 +107,7 @@ def test_what_stops_training_is_named_before_it_starts(tmp_path, pairs):
         assert (run.returncode, cause in run.stderr) == (2, True), run.stderr
 
 
+@pytest.mark.slow
 def test_a_resumed_run_with_every_term_equals_an_unbroken_one(tmp_path, pairs):
     write_pictures(pairs / "photos", [scenery(48, 48, 9)])
     store.save(small_model(), start := tmp_path / "start.safetensors")
@@ -124,6 +127,7 @@ def test_a_resumed_run_with_every_term_equals_an_unbroken_one(tmp_path, pairs):
         train(pairs, tmp_path / "state", replace(recipe, seed=1), resume=True)
 
 
+@pytest.mark.slow
 def test_unpaired_frames_move_toward_the_photographs(tmp_path):
     write_pictures(tmp_path / "input", [scenery(64, 64, seed) for seed in range(4)])
     warm = [(scenery(64, 64, seed) * [1, 0.85, 0.6]).astype(np.uint8) for seed in range(4, 8)]
@@ -134,6 +138,7 @@ def test_unpaired_frames_move_toward_the_photographs(tmp_path):
     assert red - blue > 5
 
 
+@pytest.mark.slow
 def test_a_student_follows_its_teacher(tmp_path, pairs):
     teacher = train(pairs, tmp_path / "state", replace(TINY, steps=40))
     store.save(teacher, path := tmp_path / "teacher.safetensors")
@@ -150,6 +155,7 @@ def test_a_student_follows_its_teacher(tmp_path, pairs):
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.slow
 def test_any_layout_trains_from_scratch_and_on_in_fp8(tmp_path, pairs, name):
     fresh = train(pairs, tmp_path / "state", replace(TINY, layout=LAYOUTS[name], steps=2, batch=1))
     assert abs(head_of(fresh)).max() > 0
@@ -188,8 +194,8 @@ def test_training_makes_its_input_and_blends_as_the_renderer_does():
     assert abs(moved[0].numpy() - history).mean() < 0.003
     inputs, trust = FrameInputs(colour, history, noise[..., 0]), noise[..., :1]
     plain = make_input(FrameInputs(colour), Size(16, 16))
-    inputs = passes.with_history(*map(torch.tensor, (plain, history, trust)))
-    np.testing.assert_allclose(inputs, make_input(inputs, Size(16, 16)), atol=1e-4)
+    mixed = passes.with_history(*map(torch.tensor, (plain, history, trust)))
+    np.testing.assert_allclose(mixed, make_input(inputs, Size(16, 16)), atol=1e-4)
     got = passes.blend_history(*map(torch.tensor, (head, colour, history, 0.75 * trust)))
     np.testing.assert_allclose(got, pixels.blend_history(inputs, head, 0.75), atol=1e-6)
 

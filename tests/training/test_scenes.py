@@ -239,9 +239,9 @@ def test_path_tracing_keeps_open_ground_and_darkens_a_crease(library):
     view.look["sun_colour"] = 0.25
     light = path_tracer.PathTracer(library, bare).light(rng, view, 8)
     assert light[56:-4, 4:-4] == pytest.approx(0.5 + 0.25, rel=0.03)
-    picture = path_tracer.PathTracer(library, walled).picture(rng, walled.views[0], 8)
-    assert picture[CREASE].mean() < 0.85 * picture[OPEN].mean()
-    assert picture[SKY] == pytest.approx(0.3, rel=0.01)
+    image = path_tracer.PathTracer(library, walled).image(rng, walled.views[0], 8)
+    assert image[CREASE].mean() < 0.85 * image[OPEN].mean()
+    assert image[SKY] == pytest.approx(0.3, rel=0.01)
 
 
 def test_path_tracing_adds_lamps_up_and_lets_a_wall_hide_them(library):
@@ -311,6 +311,7 @@ def test_a_whole_frame_shows_one_view_at_any_size(library):
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.slow
 def test_the_tracer_compiles_for_an_h100():
     path = native.compile_cuda((9, 0))
     assert b"gather_kernel" in path.read_bytes()
@@ -332,6 +333,7 @@ print(Tracer(library, "cpu").pairs(shoot).target.numpy().mean())
 """
 
 
+@pytest.mark.slow
 def test_a_clone_that_was_never_built_traces_from_a_pack(library, pack, tracer):
     command = [sys.executable, "-c", BARE, pack, str(VARIETY)]
     run = subprocess.run(command, capture_output=True, text=True, check=False)

@@ -42,6 +42,7 @@ def edit(pairs, name, split=TRAIN):
     return pairs.layer(split, "target", name) - pairs.layer(split, "input", name).astype(float)
 
 
+@pytest.mark.slow
 def test_a_teacher_learns_the_edit_and_draws_it_on_any_frame(tmp_path, backbone):
     pairs = own_pairs(tmp_path / "pairs")
     (pairs / "credits.txt").write_text("My shots (CC0-1.0)\n")
@@ -65,6 +66,7 @@ def test_a_teacher_learns_the_edit_and_draws_it_on_any_frame(tmp_path, backbone)
     assert PairSet.open(output).credits == ["My shots (CC0-1.0)"]
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_ends_as_an_unbroken_one(tmp_path, backbone):
     pairs, recipe = own_pairs(tmp_path / "pairs", 3), TeacherRecipe(steps=6, backbone=backbone)
     whole, seen = teach(pairs, tmp_path / "whole", recipe), []
@@ -83,12 +85,14 @@ def test_an_interrupted_run_ends_as_an_unbroken_one(tmp_path, backbone):
     assert len({file.read_bytes() for file in files}) == 1
 
 
+@pytest.mark.slow
 def test_the_given_pairs_are_never_written_over(tmp_path, backbone):
     pairs = own_pairs(tmp_path, 2)
     with pytest.raises(RelumeError, match="holds other pairs"):
         teach(pairs, pairs, TeacherRecipe(steps=1, backbone=backbone))
 
 
+@pytest.mark.slow
 def test_the_sky_and_the_hud_keep_their_traced_targets(backbone):
     teacher = StillNetwork(backbone, "")
     torch.nn.init.ones_(teacher.head.out.bias)

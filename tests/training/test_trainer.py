@@ -91,6 +91,7 @@ def trained(pairs, recipe, **options):
     return train(pairs, pairs.parent / "state", recipe, **{"compiled": True} | options)
 
 
+@pytest.mark.slow
 def test_replayed_steps_equal_launched_ones(pairs, scaled_steps, monkeypatch, caplog):
     recipe = replace(EVERY_TERM, steps=44, crop=16, batch=3)  # five steps have several frames
     launched = trained(pairs, recipe)
@@ -132,6 +133,7 @@ def triton(monkeypatch):
     return triton
 
 
+@pytest.mark.slow
 def test_a_run_on_tritons_kernels_resumes_on_the_native_ones(pairs, triton, monkeypatch):
     """A clock that ticks once a reading stops the first run after two steps."""
     first = train(pairs, pairs.parent / "state", replace(TINY, steps=10))
@@ -159,6 +161,7 @@ def test_a_run_on_tritons_kernels_resumes_on_the_native_ones(pairs, triton, monk
     assert resumed.digest() != begun.digest()
 
 
+@pytest.mark.slow
 def test_kernels_that_fail_their_check_give_way_and_say_so(triton, monkeypatch, caplog):
     device = torch.device("cpu")
     assert fused.checked_triton(TINY.layout, device) == ("triton", triton.TritonBlock)

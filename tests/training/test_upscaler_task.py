@@ -69,6 +69,7 @@ def clips(tmp_path_factory):
     return clips
 
 
+@pytest.mark.slow
 def test_clips_become_an_upscaler_that_learns_on(tmp_path, clips):
     first, second = tmp_path / "first.safetensors", tmp_path / "second.safetensors"
     options = {"device": "cpu", "threads": 1}
@@ -98,6 +99,7 @@ def trained(clips, state, recipe, **options):
     )
 
 
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path, clips, monkeypatch):
     monkeypatch.setattr(clip_sampler, "_INTERLEAVED", 1)
     recipe, state, steps = replace(load_recipe(RECIPE), steps=15), tmp_path / "state", []
