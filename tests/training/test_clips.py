@@ -63,7 +63,12 @@ def again(folder, assets, **changes):
     options = {"scenes": 2, "views": 1, "size": 32, "seed": 0, "variety": VARIETY} | changes
     sources = Sources(assets, assets / "absent.wad", assets)
     generate_clips(
-        folder, sources=sources, photos=assets, spread=here, progress=lambda *_: None, **options
+        folder,
+        sources=sources,
+        photos=assets,
+        parallel_map=here,
+        progress=lambda *_: None,
+        **options,
     )
 
 

@@ -84,9 +84,11 @@ def test_batches_have_the_keys_and_shapes_of_those_from_folders(tmp_path):
     )
 
     def described(sampler, step):
-        frames, past = sampler.batch(step)
+        frames, previous = sampler.batch(step)
         arrays = [{k: np.asarray(v) for k, v in crops.items()} for crops in frames]
-        return [{k: (v.shape, v.dtype) for k, v in c.items()} for c in arrays], tuple(past.shape)
+        return [{k: (v.shape, v.dtype) for k, v in c.items()} for c in arrays], tuple(
+            previous.shape
+        )
 
     for step in range(12):
         assert described(samplers[0], step) == described(samplers[1], step)
@@ -96,8 +98,8 @@ def test_motion_leads_into_the_last_steps_pictures(monkeypatch):
     monkeypatch.setattr(live, "perturbed_motion", lambda _, true: true)
     sampler, pans = LiveSampler(Stills(), replace(RECIPE, batch=8, frames=1), ProcessGroup()), 0
     for step in range(12):
-        (crops,), past = sampler.batch(step)
-        moved, inside = passes.reproject(past, crops["motion"])
+        (crops,), previous = sampler.batch(step)
+        moved, inside = passes.reproject(previous, crops["motion"])
         known = inside * crops["trust"]
         assert ((moved[..., 3:] - crops["target"]) * known).abs().max() < 1e-4
         pans += int((known * crops["motion"]).flatten(1).any(1).sum())

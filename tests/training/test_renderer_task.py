@@ -185,13 +185,31 @@ def test_only_values_near_the_end_of_fp8_are_penalised():
     assert torch.autograd.grad(loud, student.network.steps[0].adapter)[0].abs().sum() > 0
 
 
+@pytest.mark.parametrize("reach", [0.5, 3, 40])  # the last leaves the frame
+def test_training_reprojects_as_the_renderer_does(reach):
+    """On noise, where any other filter would differ by tens of levels."""
+    rng = np.random.default_rng(0)
+    history = rng.random((24, 40, 3), np.float32)
+    motion = rng.uniform(-reach, reach, (24, 40, 2)).astype(np.float32)
+    moved, _ = passes.reproject(torch.tensor(history)[None], torch.tensor(motion)[None])
+    # Positions of up to 80 round by 4e-6 in float32, and neighbours differ by up to 1.
+    want = PixelPasses(None).reproject(history, motion)
+    np.testing.assert_allclose(moved[0], want, rtol=0, atol=2e-5)
+
+
+def test_gradients_pass_through_the_reprojection():
+    random = torch.Generator().manual_seed(0)
+    history, motion = torch.randn(2, 1, 4, 5, 2, dtype=torch.float64, generator=random)
+    assert torch.autograd.gradcheck(
+        lambda h: passes.reproject(h, motion)[0], history.requires_grad_()
+    )
+
+
 def test_training_makes_its_input_and_blends_as_the_renderer_does():
     rng, pixels = np.random.default_rng(0), PixelPasses(None)
-    colour, past, noise = (scenery(16, 16, seed) / np.float32(255) for seed in range(3))
+    colour, previous, noise = (scenery(16, 16, seed) / np.float32(255) for seed in range(3))
     head, motion = rng.normal(size=(16, 16, 4)).astype(np.float32), noise[..., :2] * 4 - 1
-    history = pixels.reproject(past, np.ascontiguousarray(motion))
-    moved, _ = passes.reproject(torch.tensor(past)[None], torch.tensor(motion)[None])
-    assert abs(moved[0].numpy() - history).mean() < 0.003
+    history = pixels.reproject(previous, np.ascontiguousarray(motion))
     inputs, trust = FrameInputs(colour, history, noise[..., 0]), noise[..., :1]
     plain = make_input(FrameInputs(colour), Size(16, 16))
     mixed = passes.with_history(*map(torch.tensor, (plain, history, trust)))
@@ -263,7 +281,7 @@ def test_the_tone_term_sees_brightness_and_not_detail():
 
 def test_the_sizes_term_draws_the_tones_of_small_and_large_frames_together(pairs):
     recipe, level = replace(RECIPES["default"], crop=48, sizes=1.0), torch.zeros(2).requires_grad_()
-    (batch,), past = PairSampler(
+    (batch,), previous = PairSampler(
         TrainingPairs([PairSet.open(pairs)], 48, photos=False), recipe, ProcessGroup()
     ).batch(0)
     crops = {key: torch.from_numpy(array) for key, array in batch.items()}
@@ -273,7 +291,7 @@ def test_the_sizes_term_draws_the_tones_of_small_and_large_frames_together(pairs
         return head, head, torch.zeros(())
 
     objective = RendererLoss(recipe, brightens_large_frames, torch.device("cpu"))
-    terms, _ = objective(None, [crops], torch.from_numpy(past), recipe.smaller(0))
+    terms, _ = objective(None, [crops], torch.from_numpy(previous), recipe.smaller(0))
     small, large = torch.autograd.grad(terms["sizes"], level)[0]
     assert small < 0 < large < -small  # the crop itself is left to its target
     assert [replace(recipe, crop=192).smaller(step) for step in range(5)] == [

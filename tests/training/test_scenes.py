@@ -225,6 +225,13 @@ def test_the_target_deepens_a_crease_and_keeps_the_sky_and_the_brightness(librar
     assert target[30:].mean() == pytest.approx(frame[30:].mean(), rel=0.03)
 
 
+def test_what_is_blown_out_is_not_darkened(library, tracer):
+    scene_views = corner(library)
+    bright = replace(scene_views.views[0], style=replace(CLEAN, key=1.25))
+    frame, target = map(as_image, tracer.pairs(replace(scene_views, views=[bright]))[:2])
+    assert frame[CREASE].min() == target[CREASE].min() == 255
+
+
 def test_what_glows_lights_the_ground_beside_it(library, tracer):
     pairs = tracer.pairs(corner(library, glowing=True))
     frame, target = (as_image(layer)[70:80].mean((0, 1)) for layer in pairs[:2])

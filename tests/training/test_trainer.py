@@ -104,7 +104,7 @@ def test_replayed_steps_equal_launched_ones(pairs, scaled_steps, monkeypatch, ca
 def test_a_step_that_waits_for_the_device_is_named_and_not_captured(
     pairs, scaled_steps, monkeypatch, caplog
 ):
-    monkeypatch.setattr(losses, "constant", lambda values, like: like.new_tensor(values))
+    monkeypatch.setattr(losses, "_constant", lambda values, like: like.new_tensor(values))
     modelled_cuda.install(monkeypatch)
     trained(pairs, replace(TINY, steps=6, frames=1))
     assert modelled_cuda.Graph.replays == 0

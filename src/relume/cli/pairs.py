@@ -78,9 +78,9 @@ def pairs(
         fill = generate_clips
     usual = _DEFAULTS[kind]
     scenes, views, size = scenes or usual[0], views or usual[1], size or usual[2]
-    spread: ParallelMap = functools.partial(in_processes, workers)
+    parallel_map: ParallelMap = functools.partial(in_processes, workers)
     if cluster is not None:
-        spread = functools.partial(on_every_core, cluster, writes=output, most=threads)
+        parallel_map = functools.partial(on_every_core, cluster, writes=output, most=threads)
     with console.progress("Scenes") as progress:
         fill(
             output,
@@ -92,7 +92,7 @@ def pairs(
             seed=seed,
             variety=variety,
             threads=cores,
-            spread=spread,
+            parallel_map=parallel_map,
             progress=progress,
         )
     made = f"{scenes * views} rendered pairs" if kind == "renderer" else f"{scenes} scenes of clips"

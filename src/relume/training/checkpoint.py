@@ -29,13 +29,13 @@ def save(
     recipe: Recipe,
     step: int,
     state: Mapping[str, Tensor],
-    optimisers: Sequence[Optimizer],
+    optimizers: Sequence[Optimizer],
 ) -> None:
     tensors = {}
     for name, tensor in state.items():
         tensors[f"{name}/value"] = tensor.detach().contiguous()
-        for optimiser in optimisers:
-            moments = optimiser.state.get(tensor, {})
+        for optimizer in optimizers:
+            moments = optimizer.state.get(tensor, {})
             tensors |= {f"{name}/{key}": value.contiguous() for key, value in moments.items()}
     metadata = {"format": FORMAT, "version": str(VERSION), "step": str(step)}
     metadata["recipe"] = json.dumps(asdict(recipe))
@@ -120,9 +120,9 @@ def resumed_recipe(path: Path, wanted: RecipeT) -> RecipeT:
     return stored if changed and "steps" not in overridden else replace(stored, steps=wanted.steps)
 
 
-def restore(path: Path, state: Mapping[str, Tensor], optimisers: Sequence[Optimizer]) -> int:
-    """Load the run into `state` and `optimisers`, and return the number of steps done."""
-    owners = {p: o for o in optimisers for group in o.param_groups for p in group["params"]}
+def restore(path: Path, state: Mapping[str, Tensor], optimizers: Sequence[Optimizer]) -> int:
+    """Load the run into `state` and `optimizers`, and return the number of steps done."""
+    owners = {p: o for o in optimizers for group in o.param_groups for p in group["params"]}
     with _opened(path) as file:
         stored: dict[str, dict[str, Tensor]] = {}
         for key in file.keys():  # noqa: SIM118

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from relume.errors import RelumeError, first_line
 
-_WARM_UPS = 3  # steps that compile kernels and make the optimisers' state
+_WARM_UPS = 3  # steps that compile kernels and make the optimizers' state
 
 Tensors = dict[str, Tensor]
 Result = tuple[Tensors, Tensor]

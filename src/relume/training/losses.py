@@ -11,7 +11,7 @@ from relume.arrays import LUMA
 _HUD_WEIGHT = 4.0
 
 
-def constant(values: Iterable[float], like: Tensor) -> Tensor:
+def _constant(values: Iterable[float], like: Tensor) -> Tensor:
     """`like.new_tensor(values)` without an upload, which a CUDA graph could not hold."""
     return torch.stack([like.new_full((), value) for value in values])
 
@@ -62,7 +62,7 @@ def traced(edit: Tensor, wanted: Tensor) -> Tensor:
     """
 
     def shading(image: Tensor) -> Tensor:
-        grey = (_avg_pool(image, 2) * constant(LUMA.tolist(), image)).sum(-1)
+        grey = (_avg_pool(image, 2) * _constant(LUMA.tolist(), image)).sum(-1)
         fine, broad = (_gaussian(grey.shape[1], sigma, grey) for sigma in (0.7, 8.0))
         band = fine @ grey @ fine.T - broad @ grey @ broad.T
         return band / (band.square().mean((1, 2), keepdim=True) + 0.004**2).sqrt()
@@ -111,4 +111,4 @@ def tone(small_edit: Tensor, large_edit: Tensor) -> Tensor:
 def guidance(guess: Tensor, guides: Tensor, guided: Tensor) -> Tensor:
     """Normals and occlusion, as read from an inner layer."""
     error = guess - _avg_pool(guides, guides.shape[1] // guess.shape[1])
-    return (guided * error.abs() * constant([1, 1, 1, 3], error)).mean()
+    return (guided * error.abs() * _constant([1, 1, 1, 3], error)).mean()

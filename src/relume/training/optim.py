@@ -33,7 +33,7 @@ class Muon(torch.optim.Optimizer):
 
     PyTorch's own works in BF16, which is very slow on CPUs without it.
 
-    As with PyTorch's fused optimisers, `found_inf` may be set to a tensor that is 1 when a step is
+    As with PyTorch's fused optimizers, `found_inf` may be set to a tensor that is 1 when a step is
     to be skipped. The rate may then be a tensor too, and the host reads neither.
     """
 
@@ -102,15 +102,15 @@ def optimizer_step(
     _backward(loss, module, group)
     if not math.isfinite(torch.nn.utils.clip_grad_norm_(module.parameters(), _MAX_GRADIENT_NORM)):
         raise _diverged(f"at step {step}")
-    for optimiser in optimizers:
-        optimiser.step()
+    for optimizer in optimizers:
+        optimizer.step()
 
 
 class LossScaler:
     """`optimizer_step` with dynamic loss scaling, for FP16 gradients. A CUDA graph can hold it.
 
     A step whose gradients are not finite is skipped and counted, and halves the scale. PyTorch's
-    GradScaler decides that for each optimiser alone, and never gives up on a run.
+    GradScaler decides that for each optimizer alone, and never gives up on a run.
     """
 
     def __init__(
@@ -128,10 +128,10 @@ class LossScaler:
         torch._foreach_mul_([p.grad for p in parameters if p.grad is not None], 1 / self.scale)
         overflow = ~torch.nn.utils.clip_grad_norm_(parameters, _MAX_GRADIENT_NORM).isfinite()
         capturing = loss.is_cuda and torch.cuda.is_current_stream_capturing()
-        for optimiser in self._optimizers:
-            optimiser.param_groups[0].update(lr=self.rate, capturable=capturing)
-            optimiser.found_inf = overflow.float()  # type: ignore[attr-defined]
-            optimiser.step()
+        for optimizer in self._optimizers:
+            optimizer.param_groups[0].update(lr=self.rate, capturable=capturing)
+            optimizer.found_inf = overflow.float()  # type: ignore[attr-defined]
+            optimizer.step()
         self.skipped.add_(overflow)
         grow = self._streak.add_(1).mul_(~overflow) >= _GROWTH_INTERVAL
         self._streak.mul_(~grow)

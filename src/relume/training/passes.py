@@ -1,12 +1,11 @@
 """The renderer's per-pixel passes on batches [B, H, W, C], so that gradients cross frames."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from relume.backends.passes import AUTO_MASK, COLOUR, HISTORY, NOISE, ONE, STRUCTURE, TONE, centre
+from relume.backends.torch.upscaler_ops import catmull_rom, centres, inside
 from relume.models.renderer.layout import INPUT_CHANNELS
-from relume.training.losses import constant
 
 
 def make_input(colour: Tensor, sliders: Tensor, random: torch.Generator) -> Tensor:
@@ -22,15 +21,14 @@ def make_input(colour: Tensor, sliders: Tensor, random: torch.Generator) -> Tens
 
 
 def reproject(previous: Tensor, motion: Tensor) -> tuple[Tensor, Tensor]:
-    """`previous` read at each pixel plus its motion, and 1 where that lies inside it."""
+    """`previous` read at each pixel plus its motion, and 1 where that lies inside it.
+
+    The filter is inference's five-tap Catmull-Rom.
+    """
     height, width = previous.shape[1:3]
-    x, y = (torch.arange(side, device=previous.device) + 0.5 for side in (width, height))
-    position = torch.stack(torch.meshgrid(x, y, indexing="xy"), -1) + motion
-    grid = position / constant([width, height], position) * 2 - 1
-    moved = F.grid_sample(
-        previous.permute(0, 3, 1, 2), grid, "bicubic", "border", align_corners=False
-    )
-    return moved.permute(0, 2, 3, 1), (grid.abs() < 1).all(-1, keepdim=True).float()
+    at = centres(height, width, motion) + motion.permute(0, 3, 1, 2)
+    moved = catmull_rom(previous.permute(0, 3, 1, 2), at)
+    return moved.permute(0, 2, 3, 1), inside(at, height, width).permute(0, 2, 3, 1).float()
 
 
 def with_history(inputs: Tensor, history: Tensor, confidence: Tensor) -> Tensor:

@@ -47,9 +47,7 @@ class Task(abc.ABC, Generic[SamplerT, ModelT]):
     weights: dict[str, Tensor]  # those that are exported, and so averaged
     state: dict[str, Tensor]  # what a checkpoint holds, beside the EMA and the optimizers' state
     ema_decay: float  # 0 for no EMA
-    checkpoint_every: (
-        int  # steps. No sampler carries anything past a multiple, so resuming is exact
-    )
+    checkpoint_every: int  # steps. Samplers start afresh there, so resuming is exact
     loss_scale: float | None = None  # the first one, if gradients are FP16
     own_optimizers: Sequence[Optimizer] = ()  # those that the task steps itself
 

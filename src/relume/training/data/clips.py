@@ -49,7 +49,7 @@ class Clip:
 
     @property
     def layers(self) -> dict[str, Array]:
-        return {name: layer for name in _LAYERS if (layer := getattr(self, name)) is not None}
+        return {name: getattr(self, name) for name in _LAYERS if getattr(self, name) is not None}
 
 
 def _fault(kind: str, layers: dict[str, Array]) -> str | None:

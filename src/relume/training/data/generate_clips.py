@@ -173,7 +173,7 @@ def _photograph(photograph: photographs.Photograph) -> Array:
 
 
 def _render_scene(
-    clips: ClipSet, assets: Assets, album: list[photographs.Photograph], index: int
+    clips: ClipSet, assets: Assets, catalogue: list[photographs.Photograph], index: int
 ) -> None:
     held_out = index % _HOLD_OUT_EVERY == 0
     split, settings = HELD_OUT if held_out else TRAIN, clips.settings
@@ -182,7 +182,7 @@ def _render_scene(
     rng, names = np.random.default_rng([settings["seed"], index]), []
     with one_thread():
         animator = SceneAnimator(open_library(assets), rng, held_out=held_out)
-        photos = [_photograph(photo) for photo in album if photo.held_out == held_out]
+        photos = [_photograph(photo) for photo in catalogue if photo.held_out == held_out]
         scene = _Scene(rng, animator, photos, settings["size"], held_out)
         for view in range(settings["views"]):
             for suffix, clip in scene.view(view):
@@ -200,7 +200,7 @@ def generate_clips(
     views: int,
     size: int,
     seed: int,
-    spread: ParallelMap,
+    parallel_map: ParallelMap,
     progress: Callable[[int, int], None],
     variety: float = 1.0,
     threads: int = 1,
@@ -208,16 +208,18 @@ def generate_clips(
     """Render the scenes that `folder` lacks. Held-out scenes use held-out assets only."""
     if size % 8:
         raise RelumeError(f"--size is {size}. For the upscaler's clips, give a multiple of 8.")
-    pack, album = cached_pack(sources), photographs.catalogue(photos)
+    pack, catalogue = cached_pack(sources), photographs.catalogue(photos)
     settings = {"look": LOOK, "seed": seed, "size": size, "views": views, "variety": variety}
-    credits = [*Pack.open(pack).sources, *(photograph.source for photograph in album)]
+    credits = [*Pack.open(pack).sources, *(photograph.source for photograph in catalogue)]
     clips = ClipSet(
         folder, settings, credits if PILLOW_FONT in credits else [*credits, PILLOW_FONT]
     )
     begin(clips)
     assets = share_assets(pack, folder, variety, threads)
-    render = functools.partial(_render_scene, clips, assets, album)
-    with spread(render, scenes, [assets.pack, *(photo.path for photo in album)]) as rendered:
+    render = functools.partial(_render_scene, clips, assets, catalogue)
+    with parallel_map(
+        render, scenes, [assets.pack, *(photo.path for photo in catalogue)]
+    ) as rendered:
         for done, _ in enumerate(rendered, 1):
             progress(done, scenes)
     return clips

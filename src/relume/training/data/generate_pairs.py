@@ -125,8 +125,8 @@ def render_scene(pairs: PairSet, assets: Assets, device: str, index: int) -> Non
             pairs.write(split, name, layers)
 
 
-def _add_photographs(pairs: PairSet, album: list[photographs.Photograph]) -> None:
-    for photograph in album:
+def _add_photographs(pairs: PairSet, catalogue: list[photographs.Photograph]) -> None:
+    for photograph in catalogue:
         split = HELD_OUT if photograph.held_out else TRAIN
         if not (pairs.place(split, "photos") / f"{photograph.name}.png").exists():
             pairs.write(split, photograph.name, {"photos": photograph.read()})
@@ -141,7 +141,7 @@ def generate_pairs(
     views: int,
     size: int,
     seed: int,
-    spread: ParallelMap,
+    parallel_map: ParallelMap,
     progress: Callable[[int, int], None],
     variety: float = 1.0,
     threads: int = 1,
@@ -152,16 +152,16 @@ def generate_pairs(
 
     `traced` adds a path-traced image to each training pair.
     """
-    pack, album = cached_pack(sources), photographs.catalogue(photos)
+    pack, catalogue = cached_pack(sources), photographs.catalogue(photos)
     settings = {"look": LOOK, "seed": seed, "size": size, "views": views, "variety": variety}
     settings |= {"traced": True} if traced else {}
-    credits = [*Pack.open(pack).sources, *(photograph.source for photograph in album)]
+    credits = [*Pack.open(pack).sources, *(photograph.source for photograph in catalogue)]
     pairs = PairSet(folder, settings, credits)
     begin(pairs)
     assets = share_assets(pack, folder, variety, threads)
     render = functools.partial(render_scene, pairs, assets, device)
-    with spread(render, scenes, [assets.pack]) as finished:
-        _add_photographs(pairs, album)
+    with parallel_map(render, scenes, [assets.pack]) as finished:
+        _add_photographs(pairs, catalogue)
         for done, _ in enumerate(finished, 1):
             progress(done, scenes)
     return pairs

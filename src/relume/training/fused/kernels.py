@@ -118,7 +118,7 @@ def linear_weight_gradient(
     K: tl.constexpr, N: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Fills `sums`, [part, K, N], with x.T @ dy. As one product in FP16 it would overflow."""
+    """Fills `sums`, [part, K, N], with x.T @ dy. As one GEMM in FP16 it would overflow."""
     k = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     n = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
@@ -155,54 +155,54 @@ def _before_normalising(gradient, unit, squared):
 
 
 @triton.jit
-def _shares(q, k, scale, prior):
+def _shares(q, k, scale, bias):
     """Each key's share of each query's output, and where the score is within its bounds."""
-    score = tl.dot(q.to(tl.float16), tl.trans(k.to(tl.float16))) * scale + prior
+    score = tl.dot(q.to(tl.float16), tl.trans(k.to(tl.float16))) * scale + bias
     bounded = tl.clamp(score, _LOW, _HIGH)
     weight = tl.exp2(bounded * _SLOPE)
     return weight * (1.0 / tl.sum(weight, 1))[:, None], score == bounded
 
 
 @triton.jit(do_not_specialize=["windows", "height", "width", "dx", "dy"])
-def attention_forward(qkv, head_scale, priors, outputs, windows, height, width, dx, dy,
+def attention_forward(qkv, head_scale, biases, outputs, windows, height, width, dx, dy,
     C: tl.constexpr,
 ):  # fmt: skip
     """A program keeps one head's position bias, and takes a share of the windows."""
     head, slots, d = tl.program_id(0), tl.arange(0, 64), tl.arange(0, 32)
-    prior = tl.load(priors + head * 4096 + slots[:, None] * 64 + slots[None, :])
+    bias = tl.load(biases + head * 4096 + slots[:, None] * 64 + slots[None, :])
     scale, n = tl.load(head_scale + head), head * 96 + d
     for window in range(tl.program_id(1), windows, tl.num_programs(1)):
         tokens, inside = _window_tokens(window, height, width, dx, dy)
         q, _q_squared = _normalised(read(qkv, tokens, inside, n, 3 * C))
         k, _k_squared = _normalised(read(qkv, tokens, inside, n + 32, 3 * C))
-        share, _free = _shares(q, k, scale, prior)
+        share, _free = _shares(q, k, scale, bias)
         output = tl.dot(share.to(tl.float16), read(qkv, tokens, inside, n + 64, 3 * C))
         write(outputs, tokens, inside, head * 32 + d, C, output.to(tl.float16))
 
 
 @triton.jit(do_not_specialize=["windows", "height", "width", "dx", "dy"])
 def attention_backward(
-    qkv, head_scale, priors, doutputs, dqkv, dscales, dpriors, windows, height, width, dx, dy,
+    qkv, head_scale, biases, doutputs, dqkv, dscales, dbiases, windows, height, width, dx, dy,
     C: tl.constexpr,
 ):  # fmt: skip
-    """`dscales` is [part, head], and `dpriors` is [part, head, 64, 64]."""
+    """`dscales` is [part, head], and `dbiases` is [part, head, 64, 64]."""
     head, slots, d = tl.program_id(0), tl.arange(0, 64), tl.arange(0, 32)
     pairs = slots[:, None] * 64 + slots[None, :]
-    prior = tl.load(priors + head * 4096 + pairs)
+    bias = tl.load(biases + head * 4096 + pairs)
     scale, n = tl.load(head_scale + head), head * 96 + d
-    dprior, dscale = tl.full((64, 64), 0.0, tl.float32), tl.full((64,), 0.0, tl.float32)
+    dbias, dscale = tl.full((64, 64), 0.0, tl.float32), tl.full((64,), 0.0, tl.float32)
     for window in range(tl.program_id(1), windows, tl.num_programs(1)):
         tokens, inside = _window_tokens(window, height, width, dx, dy)
         q, q_squared = _normalised(read(qkv, tokens, inside, n, 3 * C))
         k, k_squared = _normalised(read(qkv, tokens, inside, n + 32, 3 * C))
-        share, free = _shares(q, k, scale, prior)
+        share, free = _shares(q, k, scale, bias)
         doutput = read(doutputs, tokens, inside, head * 32 + d, C)
         dv = tl.dot(tl.trans(share.to(tl.float16)), doutput)
         write(dqkv, tokens, inside, n + 64, 3 * C, dv.to(tl.float16))
         dshare = tl.dot(doutput, tl.trans(read(qkv, tokens, inside, n + 64, 3 * C)))
         dscore = share * (dshare - tl.sum(dshare * share, 1)[:, None]) * _NATURAL_SLOPE
         dscore = tl.where(free, dscore, 0.0)
-        dprior += dscore
+        dbias += dscore
         dq = tl.dot(dscore.to(tl.float16), k.to(tl.float16))  # these two still lack the scale
         dk = tl.dot(tl.trans(dscore.to(tl.float16)), q.to(tl.float16))
         dscale += tl.sum(dq * q, 1)
@@ -210,5 +210,5 @@ def attention_backward(
         write(dqkv, tokens, inside, n, 3 * C, (dq * scale).to(tl.float16))
         write(dqkv, tokens, inside, n + 32, 3 * C, (dk * scale).to(tl.float16))
     part = tl.program_id(1) * (C // 32) + head
-    tl.store(dpriors + part * 4096 + pairs, dprior)
+    tl.store(dbiases + part * 4096 + pairs, dbias)
     tl.store(dscales + part, tl.sum(dscale, 0))

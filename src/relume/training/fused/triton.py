@@ -130,10 +130,10 @@ def _attention_forward(
     run: Runner, shift: Shift, y: Tensor, *parameters: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output; and for the backward pass, the queries, keys and values and the heads' output."""
-    to_qkv, projection, skip, scale, prior = parameters
+    to_qkv, projection, skip, scale, bias = parameters
     qkv, heads, windows = y @ to_qkv, torch.empty_like(y), _windows(y, shift)
     grid = len(scale), max(1, min(windows[0], 3 * _PROGRAMS // len(scale)))
-    run(*_job(kernels.attention_forward, grid, qkv, scale, prior, heads, *windows, C=y.shape[-1]))
+    run(*_job(kernels.attention_forward, grid, qkv, scale, bias, heads, *windows, C=y.shape[-1]))
     return _residual_linear(run, heads, projection.T.contiguous(), y, skip, None)[0], qkv, heads
 
 
@@ -146,15 +146,15 @@ def _attention_backward(
     y: Tensor,
     *parameters: Tensor,
 ) -> tuple[Tensor, ...]:
-    to_qkv, projection, skip, scale, prior = parameters
+    to_qkv, projection, skip, scale, bias = parameters
     dqkv, windows = torch.empty_like(qkv), _windows(y, shift)
     parts = _parts(windows[0], len(scale), HEAD_WIDTH)
-    dscale, dprior = _sums(y, parts, *scale.shape), _sums(y, parts, *prior.shape)
-    arguments = qkv, scale, prior, dz @ projection.T, dqkv, dscale, dprior, *windows
+    dscale, dbias = _sums(y, parts, *scale.shape), _sums(y, parts, *bias.shape)
+    arguments = qkv, scale, bias, dz @ projection.T, dqkv, dscale, dbias, *windows
     run(*_job(kernels.attention_backward, (len(scale), parts), *arguments, C=y.shape[-1]))
     dy, dskip = _residual_linear(run, dqkv, to_qkv, dz, skip, y)
     matrices = _weight_gradient(run, y, dqkv), _weight_gradient(run, heads, dz)
-    return dy, *matrices, dskip.sum(0), dscale.sum(0), dprior.sum(0)
+    return dy, *matrices, dskip.sum(0), dscale.sum(0), dbias.sum(0)
 
 
 def _operands(x: Tensor, inner: Tensor, outer: Tensor, *others: Tensor) -> list[Tensor]:
@@ -194,7 +194,7 @@ _attention: Callable[..., Tensor] = _Attention.apply
 
 
 class TritonBlock(BlockModule):
-    """For precision `float`, under BF16's autocast, which takes the products between levels.
+    """For precision `float`, under BF16's autocast, which takes the GEMMs between levels.
 
     Global attention has few tokens, and stays with PyTorch.
     """

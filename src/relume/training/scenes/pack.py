@@ -178,7 +178,8 @@ def _decode(manifest: dict[str, Any], stored: Any) -> Pack:
 
 
 def _encode(image: Image.Image, quality: int) -> bytes:
-    image.save(file := io.BytesIO(), "WEBP" if image.mode == "RGBA" else "JPEG", quality=quality)
+    file = io.BytesIO()
+    image.save(file, "WEBP" if image.mode == "RGBA" else "JPEG", quality=quality)
     return file.getvalue()
 
 

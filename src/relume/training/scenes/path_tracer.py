@@ -85,7 +85,7 @@ def _from_lamp(lamp: Array, position: Array, normal: Array) -> Array:
 
 
 class PathTracer:
-    """A shoot's instances, as one mesh in Mitsuba."""
+    """A scene's instances, as one mesh in Mitsuba."""
 
     def __init__(self, library: Library, scene_views: SceneViews) -> None:
         self._mitsuba, self._library, self._shoot = load_mitsuba(), library, scene_views

@@ -17,6 +17,7 @@ from relume.training.scenes.views import View
 _STRENGTH = 2.7  # of the traced light's contrast
 _TOE = 0.02  # gains act on the level plus this, so that they are defined in the blacks
 _DARKEST, _BRIGHTEST, _MOST_TINT = 1.1, 0.55, 0.25  # bounds on the log of the gain
+_BLOWN_OUT = 0.82  # the displayed level from which darkening fades out
 _HOTTEST = 12  # linear
 _SMOKE = 0.4  # linear
 
@@ -203,7 +204,10 @@ class PostProcess:
         reflectance = torch.minimum(aovs.albedo, 4 * game.square() + 0.15 * aovs.albedo)
         emission = aovs.emission * self._exposure + self._lift
         glow = _glow(game, emission, reflectance * aovs.openness, coverage)
-        return (1 - (1 - lit) * (-glow).exp()).sqrt()
+        target = (1 - (1 - lit) * (-glow).exp()).sqrt()
+        # What is blown out, such as lamps, lava and white, must not turn grey.
+        blown = _ramp(_peak(game), _BLOWN_OUT, 1)
+        return target - (target - game).clamp(max=0) * blown.square() * (3 - 2 * blown)
 
     def pair(self, aovs: Aovs) -> Pairs:
         return Pairs(

@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from relume.backends.passes import COLOUR, NOISE
 from relume.backends.torch.renderer import Network, round_e4m3
 from relume.errors import RelumeError
+from relume.models.base import BASIC_CONTROLS
 from relume.models.registry import as_renderer
-from relume.models.renderer.model import BASIC_CONTROLS, RendererModel
+from relume.models.renderer.model import RendererModel
 from relume.models.renderer.plan import FP8_MATRICES
 from relume.training import cuda_graphs, fused, losses, passes
 from relume.training.config import RendererRecipe, layout_of
