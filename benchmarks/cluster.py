@@ -13,7 +13,7 @@ from pathlib import Path
 from long_clip import write_clip
 
 import relume
-from relume.bench.timing import in_fresh_process
+from relume.bench import in_fresh_process
 from relume.geometry import Size
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "helpers"))
@@ -45,7 +45,7 @@ def main() -> None:
         folder = Path(name)
         half, whole = (write_clip(folder / f"{n}.mp4", SIZE, n * frames) for n in (1, 2))
         apart = seconds_for(*((half, folder / f"{n}.mp4", None) for n in "ab"))
-        from local_cluster import two_nodes  # here, so that the jobs above do not import Ray
+        from ray_cluster import two_nodes  # here, so that the jobs above do not import Ray
 
         with two_nodes() as cluster:
             spread = seconds_for((whole, folder / "c.mp4", cluster.address))

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from relume.backends.triton.launch import TESTED
 from relume.backends.triton.tuning import candidates
-from relume.bench.subjects import model_for
+from relume.bench import model_for
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "helpers"))
 import offline_gpu

@@ -15,7 +15,7 @@ from relume.backends.base import FrameInputs
 from relume.backends.triton.check import check, relative_error
 from relume.backends.triton.engine import TritonEngine
 from relume.backends.triton.passes import TritonPasses, check_passes
-from relume.bench.subjects import model_for, noise_lanes
+from relume.bench import model_for, noise_input
 from relume.geometry import Size
 from relume.models.importers import records
 from relume.models.renderer.plan import padded_size
@@ -85,7 +85,7 @@ def timings(model: relume.Model, device: str, size: Size, frames: int, *, compil
     print(f"  Renderer.render with history: {whole:.2f} ms")
     if compiled:  # at its fastest: without fp8's roundings, and with BF16 products
         reference = torch.compile(relume.to_module(model, precision="float").to(place))
-        lanes = torch.tensor(noise_lanes(padded_size(model.layout, size)), device=place)[None]
+        lanes = torch.tensor(noise_input(padded_size(model.layout, size)), device=place)[None]
         with torch.autocast(place.type, torch.bfloat16):
             rival = milliseconds(engine, lambda: reference(lanes), frames)
         print(f"  torch.compile: {rival:.2f} ms, {rival / network:.1f} times as long")

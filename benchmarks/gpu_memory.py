@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import relume
 from relume.backends.triton import engine, tuning
 from relume.backends.triton.launch import TESTED, Launch
-from relume.bench.subjects import model_for
+from relume.bench import model_for
 
 HEIGHT, WIDTH = 2160, 3840
 

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 import relume
-from relume.bench.timing import best_seconds
+from relume.bench import best_seconds
 from relume.models.importers.container import file_sha256
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))

@@ -6,7 +6,7 @@ from pathlib import Path
 import av
 import numpy as np
 
-from relume.bench.subjects import moving_frames
+from relume.bench import moving_frames
 from relume.geometry import Size
 
 RATE, SHOT = 30, 48

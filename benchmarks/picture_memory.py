@@ -6,8 +6,7 @@ from pathlib import Path
 from PIL import Image
 
 import relume
-from relume.bench.subjects import moving_frames
-from relume.bench.timing import in_fresh_process, peak_megabytes
+from relume.bench import in_fresh_process, moving_frames, peak_megabytes
 from relume.geometry import Size
 
 SMALL, LARGE = Size(64, 48), Size(8000, 6000)

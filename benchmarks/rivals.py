@@ -9,8 +9,7 @@ import numpy as np
 
 import relume
 from relume.arrays import Array
-from relume.bench.subjects import model_for, noise_lanes
-from relume.bench.timing import best_seconds
+from relume.bench import best_seconds, model_for, noise_input
 from relume.geometry import Size
 from relume.models.renderer.plan import padded_size
 
@@ -87,7 +86,7 @@ def time_rival(
 ) -> tuple[float, str]:
     """Its seconds in its fastest precision, and that precision. Its answer must be ours."""
     model = model_for(source)
-    lanes = noise_lanes(padded_size(model.layout, size))
+    lanes = noise_input(padded_size(model.layout, size))
     want = relume.create_engine(model, backend="native", precision="float").run(lanes)
     timings = []
     for precision, run in RIVALS[rival][0](model, lanes, threads):

@@ -14,7 +14,7 @@ import rivals
 import whole_frames
 
 from relume.backends.cpu import _kernels
-from relume.bench.timing import in_fresh_process, numpy_rate, product_rate, time_engine
+from relume.bench import in_fresh_process, matmul_throughput, numpy_throughput, time_engine
 from relume.geometry import Size
 from relume.system import usable_cores
 
@@ -46,7 +46,7 @@ class Table:
             )
 
     def network(self) -> Rows:
-        yield from self._shares(product_rate, self._threads)
+        yield from self._shares(matmul_throughput, self._threads)
 
     def avx2(self) -> Rows:
         if "avx2" not in [option.name for option in _kernels.usable_instruction_sets()]:
@@ -59,7 +59,7 @@ class Table:
             "OPENBLAS_NUM_THREADS": threads,
         }
         with mock.patch.dict(os.environ, held):
-            yield from self._shares(numpy_rate)
+            yield from self._shares(numpy_throughput)
 
     def int8(self) -> Rows:
         for isa in _kernels.usable_instruction_sets():
@@ -112,7 +112,7 @@ class Table:
 
     def threads(self) -> Rows:
         def product(threads: int) -> float:
-            return in_fresh_process(product_rate, threads).gmacs
+            return in_fresh_process(matmul_throughput, threads).gmacs
 
         for model in self._models:
             slow, one, two, fast = (

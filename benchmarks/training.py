@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from relume.backends.torch.renderer import Network
-from relume.bench.timing import best_seconds
+from relume.bench import best_seconds
 from relume.models.renderer.layout import INPUT_CHANNELS
 from relume.training.config import LAYOUTS, RECIPES
 from relume.training.fused.native import FusedBlock

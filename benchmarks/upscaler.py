@@ -11,18 +11,18 @@ import numpy as np
 
 from relume.arrays import Array
 from relume.backends.cpu.upscaler import CpuUpscalerEngine
-from relume.bench.subjects import camera_step, moving_frames
-from relume.bench.timing import (
+from relume.bench import (
     best_seconds,
+    camera_step,
     in_fresh_process,
+    matmul_throughput,
+    moving_frames,
     peak_megabytes,
-    product_rate,
 )
 from relume.geometry import Size, round_up
 from relume.models.registry import as_upscaler
-from relume.models.report import macs_per_pixel
 from relume.models.upscaler.layout import PAD_MULTIPLE, Layout
-from relume.models.upscaler.model import stand_in
+from relume.models.upscaler.model import macs_per_pixel, stand_in
 from relume.system import usable_cores
 
 STREAMS = {
@@ -102,12 +102,12 @@ def main() -> None:
     options = parser.parse_args()
     size, threads = Size(*options.size), options.threads
     cases = list(itertools.product(options.factor, options.stream))
-    before = in_fresh_process(product_rate, threads)
+    before = in_fresh_process(matmul_throughput, threads)
     results = [
         in_fresh_process(time_stream, options.model, kind, size, factor, threads, options.repeats)
         for factor, kind in cases
     ]
-    product = max(before.gmacs, in_fresh_process(product_rate, threads).gmacs)
+    product = max(before.gmacs, in_fresh_process(matmul_throughput, threads).gmacs)
     print(f"On {threads} threads, the product rate is {product:.0f} GMAC/s ({before.name}).")
     if before.name == "PyTorch FP32":
         bf16 = in_fresh_process(bf16_rate, threads)

@@ -6,15 +6,15 @@ from pathlib import Path
 from long_clip import write_clip
 
 import relume
-from relume.bench.timing import in_fresh_process, peak_megabytes
+from relume.bench import in_fresh_process, peak_megabytes
 from relume.geometry import Size
-from relume.jobs.segments import pace
+from relume.jobs import segments
 
 SIZE, FRAMES = Size(640, 360), 150
 
 
 def peak(source: Path, output: Path) -> float:
-    pace.MOST_FRAMES = FRAMES // 2  # so that whatever a segment leaves behind would add up too
+    segments.MAX_SEGMENT_FRAMES = FRAMES // 2  # so that what a segment leaves behind adds up too
     relume.render_file(source, output, controls=relume.Controls(scale=0.25), threads=1)
     return peak_megabytes()
 

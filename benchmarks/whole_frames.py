@@ -14,14 +14,20 @@ import numpy as np
 import relume
 from relume.arrays import Array
 from relume.backends.cpu.renderer import CpuPasses
-from relume.bench.subjects import camera_step, model_for, moving_frames, noise_lanes
-from relume.bench.timing import best_seconds, peak_megabytes
+from relume.bench import (
+    best_seconds,
+    camera_step,
+    model_for,
+    moving_frames,
+    noise_input,
+    peak_megabytes,
+)
 from relume.geometry import Size
 from relume.models.renderer.plan import padded_size
 
 
 def _network(engine: relume.Engine, size: Size):
-    lanes = noise_lanes(padded_size(engine.layout, size))
+    lanes = noise_input(padded_size(engine.layout, size))
     return lambda: engine.run(lanes)
 
 

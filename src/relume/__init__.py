@@ -3,9 +3,7 @@
 from relume.backends.base import Engine
 from relume.backends.select import create_engine, to_module
 from relume.errors import RelumeError
-from relume.jobs.dispatch import Result
-from relume.jobs.render import render_file
-from relume.jobs.upscale import upscale_file
+from relume.jobs.api import Result, render_file, upscale_file
 from relume.models.base import Model
 from relume.models.registry import load_model
 from relume.pipeline.blocks import block_outputs

@@ -12,8 +12,8 @@ from support import relume_command, small_model
 from relume import RelumeError, create_engine, system
 from relume.backends import select
 from relume.backends.torch import device
+from relume.cli import doctor
 from relume.cli.doctor import doctor as doctor_command
-from relume.jobs import doctor
 
 MODEL = small_model()
 linux = pytest.mark.skipif(sys.platform != "linux", reason="it lays out Linux's device files")

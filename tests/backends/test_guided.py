@@ -14,7 +14,7 @@ from relume import Controls, RelumeError, Renderer, create_engine, resample
 from relume.backends.cpu.renderer import CpuPasses
 from relume.backends.passes import guided_upsample
 from relume.geometry import Size
-from relume.jobs.segments import pace
+from relume.jobs import segments
 from relume.models.renderer.layout import NVIDIA_31
 from relume.pipeline import canvas
 from relume.pipeline.canvas import Canvas
@@ -143,7 +143,7 @@ def test_with_a_backbuffer_the_edit_follows_the_scene():
 
 @pytest.mark.parametrize(("kind", "scale"), [("video", "auto"), ("sequence", 0.5)])
 def test_a_job_keeps_the_scale_and_filter_that_it_began_with(tmp_path, monkeypatch, kind, scale):
-    monkeypatch.setattr(pace, "MOST_FRAMES", 2)
+    monkeypatch.setattr(segments, "MAX_SEGMENT_FRAMES", 2)
     monkeypatch.setattr(canvas, "MOST_LINES", 20)
     monkeypatch.setattr(canvas, "WORKING_LINES", 16)
     source, name = write_input(kind, tmp_path, shots(7))

@@ -5,7 +5,7 @@ import json
 import pytest
 from support import FIXTURES
 
-from relume.bench import timing
+from relume import bench
 from relume.cli import app
 from relume.errors import RelumeError
 from relume.geometry import Size
@@ -18,9 +18,9 @@ COMMAND = ["bench", "--profile", "--model", str(MODEL), "--size", "70x50", "--th
 
 @pytest.fixture
 def in_this_process(monkeypatch):
-    """Fresh processes, and the large product, are left to the test of plain `relume bench`."""
-    monkeypatch.setattr(timing, "in_fresh_process", lambda work, *arguments: work(*arguments))
-    monkeypatch.setattr(timing, "product_rate", lambda _: timing.Product("Given", 50.0))
+    """Fresh processes, and the large GEMM, are left to the test of plain `relume bench`."""
+    monkeypatch.setattr(bench, "in_fresh_process", lambda work, *arguments: work(*arguments))
+    monkeypatch.setattr(bench, "matmul_throughput", lambda _: bench.Throughput("Given", 50.0))
 
 
 def test_the_stages_hold_all_the_work_once(in_this_process, capsys):
@@ -40,6 +40,17 @@ def test_the_table_names_the_steps_around_the_network(in_this_process, capsys):
     assert all(words in shown for words in ("Share", "Encoder 32", "Optical flow"))
 
 
+def test_an_upscaler_is_timed_over_a_whole_frame(in_this_process, capsys):
+    command = ["bench", "--model", "upscaler", "--size", "64x48", "--threads", "1"]
+    app([*command, "--json"])
+    (row,) = json.loads(capsys.readouterr().out)["timings"]
+    macs = load_model("upscaler").describe(Size(64, 48))["macs"]
+    assert row["backend"] == "native, whole frame"
+    assert row["gmacs"] * row["seconds"] == pytest.approx(macs / 1e9)
+    with pytest.raises(RelumeError, match="upscaler has none"):
+        app([*command, "--profile"])
+
+
 def test_a_timing_that_runs_out_of_memory_is_an_error():
     with pytest.raises(RelumeError, match="smaller size"):
-        timing.in_fresh_process(bytearray, 2**62)
+        bench.in_fresh_process(bytearray, 2**62)

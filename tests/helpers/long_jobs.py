@@ -18,8 +18,8 @@ from PIL import Image
 from support import scenery
 
 import relume
-from relume.jobs.cluster import seats
-from relume.jobs.segments import orders, pace
+from relume.jobs import segments
+from relume.jobs.executors import WorkerSlot
 
 KINDS = ["video", "sequence", "folder"]
 SEGMENT = 4
@@ -77,7 +77,7 @@ def _die(folder, synced):
 
 def _child(source, output, folder, moment, power_cut, counts):
     """Dies at the `moment`th call into C, in any thread. `counts` gets those, and the progress."""
-    pace.MOST_FRAMES, fsync, dying = SEGMENT, os.fsync, threading.Lock()
+    segments.MAX_SEGMENT_FRAMES, fsync, dying = SEGMENT, os.fsync, threading.Lock()
     old = [path.stat() for path in Path(folder).rglob("*")]
     synced = {status.st_ino: status.st_size for status in old}
 
@@ -135,7 +135,7 @@ class Turns:
     """As a pool of two, which finishes the calls last to first."""
 
     def __init__(self, make):
-        self.workers = [pickle.loads(pickle.dumps(make))(seats.Seat(1, 0, 1, "cpu")) for _ in "ab"]
+        self.workers = [pickle.loads(pickle.dumps(make))(WorkerSlot(1, 0, 1, "cpu")) for _ in "ab"]
 
     def __len__(self):
         return 2
@@ -147,9 +147,9 @@ class Turns:
 
 def take_turns(monkeypatch):
     """A cluster's work is done in this process, in short segments."""
-    monkeypatch.setattr(pace, "MOST_FRAMES", 8)
-    monkeypatch.setattr(orders, "_LEAST_WARM_UPS", 1)
+    monkeypatch.setattr(segments, "MAX_SEGMENT_FRAMES", 8)
+    monkeypatch.setattr(segments, "_LEAST_WARM_UPS", 1)
     monkeypatch.setattr(
-        "relume.jobs.cluster.spread",
+        "relume.jobs.executors.open_cluster",
         lambda _, make, *__, **___: contextlib.nullcontext(Turns(make)),
     )

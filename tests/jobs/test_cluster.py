@@ -1,7 +1,6 @@
-"""On a real Ray cluster. test_orders.py has what needs none."""
+"""On a real Ray cluster. test_segments.py has what needs none."""
 
 import contextlib
-import json
 import os
 import socket
 import sys
@@ -12,14 +11,14 @@ import pytest
 import ray
 from clips import LOSSLESS, packets_of, pictures_of, times_of, write_clip
 from furniture import small_options, write_library
-from local_cluster import TOO_SLOW, TRIES, kill_a_node, two_nodes
-from long_jobs import contents, interrupted, render, shots, write_input
+from long_jobs import contents, render, shots, write_input
+from ray_cluster import kill_a_node, two_nodes
 from support import relume_command
 
 import relume
-from relume.jobs.segments import orders, pace
+from relume.jobs import segments
 
-pytestmark = pytest.mark.xdist_group("cluster")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cluster")]
 
 
 @pytest.fixture(scope="module")
@@ -30,9 +29,8 @@ def cluster():
 
 @pytest.fixture(autouse=True)
 def short_segments(monkeypatch):
-    monkeypatch.setattr(pace, "MOST_FRAMES", 8)
-    monkeypatch.setattr(orders, "_LEAST_WARM_UPS", 1)
-    monkeypatch.setattr("relume.jobs.segments.crews.Crew.frames_per_segment", lambda _: 8)
+    monkeypatch.setattr(segments, "MAX_SEGMENT_FRAMES", 8)
+    monkeypatch.setattr(segments, "_LEAST_WARM_UPS", 1)
 
 
 def test_a_folder_spreads_and_its_bad_file_is_named(tmp_path, cluster, caplog, monkeypatch):
@@ -92,36 +90,15 @@ def test_pairs_spread_too(tmp_path, cluster):
     assert not list((tmp_path / "set").rglob(".*"))
 
 
-def watched(command, home):
-    """Its stdout and stderr, its processes with their commands, and their sockets' addresses."""
-    with (home / "stdout").open("w") as out, (home / "stderr").open("w") as err:
-        run = psutil.Popen(command, stdout=out, stderr=err, env=os.environ | {"HOME": str(home)})
-    family, addresses = set(), set()
-    while run.poll() is None:
+def test_the_tests_cluster_keeps_to_this_machine(cluster):
+    commands, addresses = [], set()
+    for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            for process in (run, *run.children(recursive=True)):
-                family.add((process, " ".join(process.cmdline())))
-                ends = (end for c in process.net_connections() for end in (c.laddr, c.raddr))
-                addresses |= {end.ip.removeprefix("::ffff:") for end in ends if end}
-            run.wait(0.5)
-    return (home / "stdout").read_text(), (home / "stderr").read_text(), family, addresses
-
-
-def test_local_starts_ray_by_itself_on_loopback_and_goes_on_from_one_machine(tmp_path):
-    source, name = write_input("sequence", tmp_path, shots(12))
-    interrupted(source, tmp_path / "out" / name, 10, model="default")
-    command = [sys.executable, "-m", "relume", "render", source, "-o", tmp_path / "out" / name]
-    command += ["--cluster", "local", "--resume", "--json"]
-    for _ in range(TRIES):
-        result, messages, family, addresses = watched(command, tmp_path)
-        if TOO_SLOW not in messages:
-            break
-    assert result and json.loads(result)["frames"] == 12, messages
+            commands.append(" ".join(process.cmdline()))
+            ends = (end for c in process.net_connections() for end in (c.laddr, c.raddr))
+            addresses |= {end.ip.removeprefix("::ffff:") for end in ends if end}
     assert addresses and addresses <= {"127.0.0.1", "::1"}
-    assert not [line for _, line in family if "dashboard.py" in line]
-    assert not psutil.wait_procs([process for process, _ in family], 60)[1]
-    render(source, tmp_path / "alone" / name, model="default")
-    assert contents(tmp_path / "out") == contents(tmp_path / "alone")
+    assert not [line for line in commands if "dashboard.py" in line]
 
 
 def test_a_cluster_that_does_not_answer(tmp_path):

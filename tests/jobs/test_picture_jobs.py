@@ -15,7 +15,7 @@ from support import FIXTURES, relume_command
 
 import relume
 from relume import limits
-from relume.jobs import room
+from relume.jobs import stages
 from relume.media import display, formats, images
 from relume.media.picture import Request
 
@@ -250,7 +250,7 @@ def test_limits_are_settled_from_the_header(tmp_path, monkeypatch, wholes, suffi
     source.write_bytes(claiming(suffix, wholes[suffix], 16000, 15000))
     with pytest.raises(relume.RelumeError, match="16000x15000, and the limit is"):
         render(source)
-    monkeypatch.setattr(room, "free_bytes", lambda: 6 * 10**9)
+    monkeypatch.setattr(stages, "free_bytes", lambda: 6 * 10**9)
     source.write_bytes(claiming(suffix, wholes[suffix], 8000, 6000))
     with pytest.raises(relume.RelumeError, match=r"8000x6000 and needs about .* GB .*Pass --scale"):
         render(source, model="default", controls=relume.Controls(scale=1.5))
@@ -288,7 +288,7 @@ def test_a_container_s_memory_limit_counts(tmp_path, line, group, names):
     }.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert room.free_bytes(tmp_path) == 4000
+    assert stages.free_bytes(tmp_path) == 4000
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)

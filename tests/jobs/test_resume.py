@@ -27,7 +27,7 @@ from support import FIXTURES, relume_command
 
 import relume
 from relume.geometry import Size
-from relume.jobs.segments import pace
+from relume.jobs import segments
 from relume.models import registry, store
 
 PICTURES = shots(9, 5)
@@ -35,7 +35,7 @@ PICTURES = shots(9, 5)
 
 @pytest.fixture(autouse=True)
 def short_segments(monkeypatch):
-    monkeypatch.setattr(pace, "MOST_FRAMES", SEGMENT)
+    monkeypatch.setattr(segments, "MAX_SEGMENT_FRAMES", SEGMENT)
 
 
 class Job:
@@ -362,7 +362,7 @@ def test_a_job_of_a_retired_model_goes_on_with_its_file(video):
 )
 @pytest.mark.parametrize("length", [1, 6])
 def test_segments_join_in_every_codec(tmp_path, monkeypatch, name, codec, length):
-    monkeypatch.setattr(pace, "MOST_FRAMES", length)
+    monkeypatch.setattr(segments, "MAX_SEGMENT_FRAMES", length)
     times = [5, 6, 7, 90, 280, 313, 314, 315, 880, 881, 882, 883, 990][: 2 * length + 3]
     pictures = pan(len(times), 64, 64)
     source = write_clip(tmp_path / "in.mkv", pictures, times=times, time_base=MILLISECOND)
@@ -405,8 +405,8 @@ def test_a_segment_is_about_a_minute_of_work(monkeypatch, model_71):
     size, plain = Size(1920, 1080), relume.Controls()
 
     def length(model, controls=plain, **options):
-        engine = relume.create_engine(model, device="cpu", **{"threads": 2} | options)
-        return pace.frames_per_segment(engine, size, controls)
+        stage = relume.Renderer(model, device="cpu", **{"threads": 2} | options)
+        return segments.frames_per_segment(stage.seconds_per_frame(size, controls))
 
     assert 8 < length(model_71) < 60  # at 1.3 to 7 seconds a frame
     assert length(MODEL, threads=1) < length(MODEL) < length(MODEL, relume.Controls(scale=0.5))
@@ -414,7 +414,7 @@ def test_a_segment_is_about_a_minute_of_work(monkeypatch, model_71):
 
 
 def test_files_are_committed_by_the_clock(tmp_path, monkeypatch):
-    monkeypatch.setattr(pace, "SECONDS", -1)
+    monkeypatch.setattr(segments, "SEGMENT_SECONDS", -1)
     job = Job("sequence", tmp_path)
     job.stop(3)
     assert job.resume() == 2

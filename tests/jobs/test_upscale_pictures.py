@@ -15,10 +15,11 @@ from upscaling_support import FORGETFUL, UPSCALER, upscale
 
 import relume
 from relume import RelumeError
-from relume.jobs import room
+from relume.jobs import stages
 from relume.media import stated_sizes
-from relume.models import report, store
+from relume.models import store
 from relume.models.upscaler.layout import Layout
+from relume.models.upscaler.model import macs_per_pixel
 
 XMP = b'<x exif:PixelXDimension="24" GPano:FullPanoWidthPixels="48"><tiff:ImageLength>16<'
 
@@ -186,7 +187,7 @@ def test_outputs_are_named_by_the_factor_and_never_replaced_unasked(tmp_path):
 
 
 def test_what_is_too_large_is_refused_from_its_header(tmp_path, monkeypatch):
-    monkeypatch.setattr(room, "free_bytes", lambda: 10**9)
+    monkeypatch.setattr(stages, "free_bytes", lambda: 10**9)
     for (width, height), message in {
         (9000, 2): "18000x4.*limit",
         (4000, 4000): "GB.*factor",
@@ -232,5 +233,5 @@ def test_the_commands(tmp_path):
 
 
 def test_the_work_of_preset_m_is_counted_as_published():
-    assert report.macs_per_pixel(Layout()) == 62_144
-    assert report.macs_per_pixel(Layout(table_mixer=True)) == 62_144 + 11_200
+    assert macs_per_pixel(Layout()) == 62_144
+    assert macs_per_pixel(Layout(table_mixer=True)) == 62_144 + 11_200

@@ -8,7 +8,7 @@ from upscaling_support import JITTERS, UPSCALER, upscale, view, write_sequence
 
 import relume
 from relume import RelumeError
-from relume.jobs import survey
+from relume.jobs import sequence as sequences
 from relume.media import jitter
 
 
@@ -187,8 +187,8 @@ def test_unusable_data_is_refused_before_any_frame(folder, name, function, messa
 
 
 def test_a_bad_pass_that_was_not_looked_at_costs_only_its_frame(folder, caplog, monkeypatch):
-    monkeypatch.setattr(survey, "_READ", 2)
-    monkeypatch.setattr(survey, "_COMPARED", 1)
+    monkeypatch.setattr(sequences, "_READ", 2)
+    monkeypatch.setattr(sequences, "_COMPARED", 1)
     change(folder, "d2.npy", lambda d: d * np.nan)
     with pytest.raises(RelumeError, match=r"1 of 3 files failed: f2\.png"):
         upscale(folder / "f%d.png", "out", end=3, **passes(folder))

@@ -25,7 +25,8 @@ from upscaling_support import UPSCALER, psnr, upscale
 
 import relume
 from relume import RelumeError
-from relume.jobs.segments import orders, pace
+from relume.jobs import segments
+from relume.jobs.spec import UpscaleSpec
 from relume.media.video.reader import VideoReader
 
 
@@ -112,7 +113,7 @@ def after_rendering(source, output, factor=1.5, **options):
 
 @pytest.mark.parametrize(("kind", "job"), [("video", alone), ("sequence", after_rendering)])
 def test_a_resumed_job_gives_the_frames_of_an_unbroken_one(tmp_path, monkeypatch, kind, job):
-    monkeypatch.setattr(pace, "MOST_FRAMES", 3)
+    monkeypatch.setattr(segments, "MAX_SEGMENT_FRAMES", 3)
     source, name = write_input(kind, tmp_path, shots(5, width=34))
     job(source, tmp_path / "whole" / name)
     with pytest.raises(KeyboardInterrupt):
@@ -145,8 +146,8 @@ def test_a_stored_upscaling_job_is_finished(tmp_path):
 @pytest.mark.parametrize("job", [alone, after_rendering])
 def test_a_cluster_joins_exactly_at_a_cut_and_closely_elsewhere(tmp_path, monkeypatch, job):
     take_turns(monkeypatch)
-    monkeypatch.setattr(pace, "MOST_FRAMES", 3)
-    monkeypatch.setattr(orders, "_UPSCALER_WARM_UP", 3)
+    monkeypatch.setattr(segments, "MAX_SEGMENT_FRAMES", 3)
+    monkeypatch.setattr(UpscaleSpec, "warm_up", 3)
     source, name = write_input("sequence", tmp_path, shots(3, 9, width=34))
     job(source, tmp_path / "one" / name)
     job(source, tmp_path / "two" / name, cluster="local")

@@ -20,7 +20,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import relume
-from relume.jobs import overlap
+from relume.jobs.prefetch import async_writer, prefetch
 from relume.limits import MAX_SIDE
 from relume.media.video import matroska
 from relume.media.video.footage import Footage
@@ -225,7 +225,7 @@ def test_reading_and_writing_overlap_the_caller():
             meeting.wait()
         written.append(item)
 
-    with overlap.ahead(items(), 2) as made, overlap.behind(write, 2) as put:
+    with prefetch(items(), 2) as made, async_writer(write, 2) as put:
         for item in made:
             if item == 1:
                 meeting.wait()
@@ -237,7 +237,7 @@ def test_nothing_is_written_after_a_failure():
     written = []
     with (
         pytest.raises(ZeroDivisionError),
-        overlap.behind(lambda n: written.append(6 // n), 3) as put,
+        async_writer(lambda n: written.append(6 // n), 3) as put,
     ):
         for number in (3, 2, 0, 1, 1):
             put(number)

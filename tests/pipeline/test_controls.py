@@ -11,7 +11,7 @@ from relume import Controls, RelumeError, Renderer
 from relume.backends.base import FrameInputs
 from relume.backends.passes import PixelPasses, guided_upsample
 from relume.cli import app
-from relume.cli.controls import ControlFlags
+from relume.cli.render import ControlFlags
 from relume.geometry import Size
 from relume.pipeline.controls import RANGES, WHOLE_RANGES
 from relume.pipeline.memory import render_bytes

@@ -23,7 +23,7 @@ import relume
 from relume.cli import app
 from relume.geometry import Size
 from relume.studio import masks
-from relume.studio.bodies import Body
+from relume.studio.schemas import Stroke
 
 pytestmark = pytest.mark.xdist_group("studio")
 PICTURE = scenery(96, 64)
@@ -282,6 +282,24 @@ def test_presets_are_those_of_the_command(api, tmp_path):
     assert "preset mine.toml." in error and "intensity" in error
 
 
+@pytest.mark.parametrize(
+    ("action", "body", "cause"),
+    [
+        ("edit", "[", "body is not valid"),
+        ("edit", order() | {"frame": "0"}, "frame is not valid: Input should be a valid integer"),
+        ("edit", order(intensty=1), "made of Relume's controls"),
+        ("export", order("DOC"), "format is not valid: it must be one of PNG"),
+        ("mask", STROKE | {"radius": 0}, "radius is not valid: Input should be greater"),
+        ("mask", {"action": "smudge"}, "action is not valid: Input should be 'paint'"),
+    ],
+)
+def test_a_bad_request_is_told_its_cause_and_cure(api, action, body, cause):
+    path, _ = upload(api, "a.png", png(PICTURE))
+    answer = api.post(f"{path}/{action}", content=body if body == "[" else json.dumps(body))
+    error = answer.json()["error"]
+    assert answer.status_code == 400 and cause in error and error.endswith("Reload the page.")
+
+
 _JSON = st.recursive(
     st.none()
     | st.booleans()
@@ -299,14 +317,14 @@ _POINTS = st.lists(st.lists(st.floats(), min_size=2, max_size=2), max_size=3)
 @given(st.sampled_from(list(STROKE)), _JSON, _POINTS | st.just(STROKE["points"]))
 def test_any_stroke_is_painted_or_refused(key, value, points):
     try:
-        stroke = Body(STROKE | {"points": points} | {key: value}).stroke()
+        stroke = Stroke.parse(json.dumps(STROKE | {"points": points} | {key: value}))
     except relume.RelumeError:
         return
     assert masks.painted(np.full((8, 8, 3), 255, np.uint8), stroke).shape == (8, 8, 3)
 
 
 def stroke(**changes):
-    return Body(STROKE | changes).stroke()
+    return Stroke.parse(json.dumps(STROKE | changes))
 
 
 def test_a_stroke_has_its_radius_softness_and_channels():

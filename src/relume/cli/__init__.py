@@ -8,19 +8,7 @@ import sys
 
 from cyclopts import App, CycloptsError, Parameter
 
-from relume.cli import (
-    bench,
-    convert,
-    doctor,
-    eval,
-    inspect,
-    pairs,
-    render,
-    studio,
-    teach,
-    train,
-    upscale,
-)
+from relume.cli import bench, doctor, eval, models, pairs, render, studio, teach, train
 from relume.cli.console import say, show_warnings
 from relume.errors import RelumeError
 
@@ -40,10 +28,10 @@ app = App(
     suppress_keyboard_interrupt=False,
 )
 app.command(render.render, sort_key=0)
-app.command(upscale.upscale, sort_key=0)
+app.command(render.upscale, sort_key=0)
 app.command(studio.studio, sort_key=0)
-app.command(inspect.inspect, sort_key=1)
-app.command(convert.convert, sort_key=2)
+app.command(models.inspect, sort_key=1)
+app.command(models.convert, sort_key=2)
 app.command(bench.bench, sort_key=3)
 app.command(doctor.doctor, sort_key=3)
 app.command(pairs.pairs, sort_key=4)

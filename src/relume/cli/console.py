@@ -1,14 +1,14 @@
-"""Messages and progress, all on stderr."""
+"""Messages and progress on stderr, and tables on stdout."""
 
 import contextlib
 import logging
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from relume.cli.text import printable
+from relume.logs import MessageHandler
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -17,28 +17,47 @@ Report = Callable[[int, int | None], None]
 _SECONDS_BETWEEN_LINES = 10
 
 
+def printable(text: str) -> str:
+    """Control characters from a file or its name are shown, and never reach the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def say(message: str) -> None:
     """One line."""
     print(printable(message), file=sys.stderr)
 
 
-class _Warnings(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self._said: set[str] = set()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if (message := record.getMessage()) not in self._said:
-            self._said.add(message)
-            say(f"relume: {'note' if record.levelno < logging.WARNING else 'warning'}: {message}")
+def _echo(level: int, message: str) -> None:
+    say(f"relume: {'note' if level < logging.WARNING else 'warning'}: {message}")
 
 
 def show_warnings() -> None:
+    MessageHandler(_echo).install()
     logger = logging.getLogger("relume")
-    logger.handlers = [_Warnings()]
-    logger.setLevel(logging.INFO)
     # Libraries warn of odd metadata, say, with a line of their source that means nothing to a user.
     warnings.showwarning = lambda message, *_, **__: logger.warning("%s", message)
+
+
+def print_table(
+    header: Sequence[str],
+    rows: Iterable[Sequence[str]],
+    *,
+    text_columns: int,
+    first_width: int | None = None,
+) -> None:
+    """The columns after the first `text_columns` hold numbers."""
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    columns = [
+        Column(name, justify="left" if index < text_columns else "right")
+        for index, name in enumerate(header)
+    ]
+    columns[0].max_width = first_width
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    Console(width=110, highlight=False, markup=False).print(table)
 
 
 def _new_bar(label: str) -> "Progress":

@@ -1,11 +1,14 @@
 """Options that several commands share."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from relume.limits import MAX_THREADS, SEEDS
+from relume.errors import RelumeError
+from relume.geometry import Size
+from relume.limits import MAX_THREADS, SEEDS, check_size
 
 Output = Annotated[Path, Parameter(alias="-o")]
 Input = Annotated[
@@ -46,9 +49,18 @@ Cluster = Annotated[
     str | None,
     Parameter(
         show_default=False,
-        help="Spread the work over a Ray cluster: its head's HOST:PORT, auto, or local.",
+        help="Spread the work over processes here (local), or a Ray cluster (HOST:PORT or auto).",
     ),
 ]
 Json = Annotated[
     bool, Parameter(name="--json", show_default=False, help="Print one JSON object to stdout.")
 ]
+
+
+def parse_size(text: str) -> Size:
+    found = re.fullmatch(r"([1-9]\d{0,8})[xX]([1-9]\d{0,8})", text)
+    if not found:
+        raise RelumeError(f"The size is {text!r}. Write it as WIDTHxHEIGHT, such as 1920x1080.")
+    size = Size(int(found[1]), int(found[2]))
+    check_size("The size", *size)
+    return size

@@ -9,7 +9,7 @@ from cyclopts import Parameter, validators
 
 from relume.cli import console, options
 from relume.errors import RelumeError, require
-from relume.jobs.cluster import on_every_core
+from relume.jobs.executors import on_every_core
 from relume.system import usable_cores
 
 _SIDES = validators.Number(gte=32, lte=2048)

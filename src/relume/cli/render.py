@@ -1,19 +1,84 @@
-"""`relume render`"""
+"""`relume render` and `relume upscale`, and their groups of flags."""
 
 import itertools
-from dataclasses import asdict, dataclass
+import json
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
 from relume.cli import console, options
-from relume.cli.controls import ControlFlags
-from relume.cli.job_flags import HdrFlags, SequenceFlags, report
-from relume.cli.video_flags import VideoFlags
-from relume.jobs.render import render_file
+from relume.jobs.api import Result, render_file, upscale_file
+from relume.pipeline.controls import Controls, EditFilter, MaskBlend, Rect, Scale
+from relume.pipeline.presets import load_preset
 
 _Quiet = Parameter(show_default=False)
+
+
+@Parameter(name="*", group="Controls", show_default=False)
+@dataclass(frozen=True, kw_only=True)
+class ControlFlags:
+    """
+    Args:
+        preset: A TOML file, or subtle, natural, cinematic, portrait, photoreal or draft. Other
+            flags override it.
+        intensity: Strength of the whole edit, 0 to 2. By default 1.
+        tone: Strength of broad light and shade. By default 1; 2 at most.
+        structure: Strength of fine relief. By default 1; 2 at most.
+        style: 0 standard (the default), 1 natural, 2 cinematic.
+        skin: Structure on characters, 0 to 2. Turns the automatic mask on.
+        auto_mask: Have the network find the characters.
+        mask_blend: How --mask meets the automatic mask. By default it replaces it.
+        detail: Scales the fine part of the edit, 0 to 2. By default 1.
+        colour: Scales the broad part of the edit, 0 to 2. By default 1.
+        scale: Run the network at this times the frame's size, 0.1 to 4. Lower is faster. By
+            default auto: 1, but our own models work at 1080 lines on a frame of over 1200.
+        working_size: Run the network with this many pixels on the longer side, times --scale.
+        edit_filter: How a smaller edit is enlarged. By default guided by the frame's edges.
+        passes: Run again on the result, 1 to 10 times in all.
+        wrap: The picture is a repeating texture, whose edges must still join.
+        seed: Seeds the network's noise. By default 0.
+        ui_correction: With --no-ui-correction, --ui and --backbuffer are ignored.
+        enabled: With --no-enabled, frames are copied without an edit.
+        reset: Start afresh at every frame: no history, and the same noise.
+        motion_scale: X Y: multiplies supplied motion. A negative number flips an axis.
+        rect: LEFT TOP WIDTH HEIGHT: render only this part. A size of 0 reaches to the edge.
+        mask_rect: The part of the mask to stretch over what is rendered.
+        motion_rect: The same for supplied motion.
+        ui_rect: The same for the UI picture.
+    """
+
+    preset: str | None = None
+    intensity: float | None = None
+    tone: float | None = None
+    structure: float | None = None
+    style: int | None = None
+    skin: float | None = None
+    auto_mask: Annotated[bool | None, Parameter(negative="--no-auto-mask")] = None
+    mask_blend: MaskBlend | None = None
+    detail: float | None = None
+    colour: Annotated[float | None, Parameter(alias="--color")] = None
+    scale: Scale | None = None
+    working_size: int | None = None
+    edit_filter: EditFilter | None = None
+    passes: int | None = None
+    wrap: Annotated[bool | None, Parameter(negative="--no-wrap")] = None
+    seed: int | None = None
+    ui_correction: Annotated[bool | None, Parameter(negative="--no-ui-correction")] = None
+    enabled: Annotated[bool | None, Parameter(negative="--no-enabled")] = None
+    reset: Annotated[bool | None, Parameter(negative="--no-reset")] = None
+    motion_scale: tuple[float, float] | None = None
+    rect: Rect | None = None
+    mask_rect: Rect | None = None
+    motion_rect: Rect | None = None
+    ui_rect: Rect | None = None
+
+    def controls(self) -> Controls:
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        if "preset" not in given:
+            return Controls(**given)
+        return replace(load_preset(given.pop("preset")), **given)
 
 
 @Parameter(name="*", group="Guides", show_default=False)
@@ -33,6 +98,89 @@ class GuideFlags:
     mask: str | None = None
     ui: str | None = None
     backbuffer: str | None = None
+
+
+@Parameter(name="*", group="Motion", show_default=False)
+@dataclass(frozen=True, kw_only=True)
+class MotionFlags:
+    """
+    Args:
+        motion: auto (the default: an EXR's own pass, or else optical flow), estimate, none (each
+            frame by itself), or a pattern of .flo, .exr or .npy files.
+        motion_scale: X Y: multiplies supplied motion. A negative number flips an axis.
+    """
+
+    motion: str = "auto"
+    motion_scale: tuple[float, float] = (1, 1)
+
+
+@Parameter(name="*", group="Video")
+@dataclass(frozen=True, kw_only=True)
+class VideoFlags:
+    """
+    Args:
+        codec: h264, hevc, av1, vp9, prores or ffv1. By default the best fit for the container.
+        start: Skip what comes before this time: seconds, or [HOURS:]MINUTES:SECONDS. For a
+            sequence, the number of the first frame.
+        end: Stop at this time. For a sequence, the number of the last frame.
+        deinterlace: Make a whole frame of each field of an interlaced video.
+    """
+
+    codec: Annotated[str | None, _Quiet] = None
+    start: Annotated[str | None, _Quiet] = None
+    end: Annotated[str | None, _Quiet] = None
+    deinterlace: Annotated[bool, _Quiet] = False
+
+
+@Parameter(name="*", group="HDR and EXR", show_default=False)
+@dataclass(frozen=True, kw_only=True)
+class HdrFlags:
+    """
+    Args:
+        layer: The EXR's colour pass, such as ViewLayer.Combined. Found by name by default.
+        exposure: Stops for the tone-mapped proxy, which the renderer sees, and which a format
+            without HDR gets. Linear light is metered by default.
+        primaries: Overrides the file's: rec709, p3, rec2020, acescg or aces2065.
+        view: An OpenColorIO view to use as the proxy, such as AgX.
+        display: The view's display. By default sRGB.
+        ocio: The view's configuration. By default $OCIO, or else the built-in ACES.
+    """
+
+    layer: str | None = None
+    exposure: float | None = None
+    primaries: str | None = None
+    view: str | None = None
+    display: str | None = None
+    ocio: str | None = None
+
+
+@Parameter(name="*", group="Upscaling a sequence", show_default=False)
+@dataclass(frozen=True, kw_only=True)
+class SequenceFlags:
+    """
+    Args:
+        jitter: auto (the default: jitter.csv beside the frames, if there is one), none, or a
+            table with the columns frame, x and y.
+        jitter_scale: X Y: multiplies the jitter. A negative number flips an axis.
+        depth: auto (the default: an EXR's own pass), none, or a pattern of .exr or .npy files or
+            grey pictures.
+        reversed_depth: The depth is larger where nearer.
+    """
+
+    jitter: str = "auto"
+    jitter_scale: tuple[float, float] = (1, 1)
+    depth: str = "auto"
+    reversed_depth: bool = False
+
+
+def _report(result: Result, *, as_json: bool) -> None:
+    frames = "1 frame" if result.frames == 1 else f"{result.frames} frames"
+    console.say(
+        f"Wrote {result.output}: {frames} in {result.seconds:.1f} s "
+        f"({result.model}, {result.backend}, {result.device})."
+    )
+    if as_json:
+        print(json.dumps(asdict(result), default=str))
 
 
 def with_layout(words: list[str]) -> list[str]:
@@ -71,7 +219,8 @@ def render(
 
     Args:
         output: Where to write. By default NAME.relume.EXT, beside the input.
-        model: A shipped model's name, or any weights that `relume inspect` reads.
+        model: default, fast, still (slower and stronger, for stills; needs the still extra), or
+            any weights that `relume inspect` reads.
         upscale: Then enlarge each frame by this factor, 1 to 3, as `relume upscale` does.
         upscaler: The model for that.
         device: auto, cpu, or a PyTorch device such as cuda.
@@ -101,4 +250,57 @@ def render(
             cluster=cluster,
             progress=progress,
         )
-    report(result, as_json=as_json)
+    _report(result, as_json=as_json)
+
+
+def upscale(
+    input: options.Input,
+    /,
+    *,
+    output: Annotated[Path | None, Parameter(alias="-o", show_default=False)] = None,
+    factor: float = 2,
+    model: str = "upscaler",
+    motion: MotionFlags | None = None,
+    sequence: SequenceFlags | None = None,
+    hdr: HdrFlags | None = None,
+    video: VideoFlags | None = None,
+    compare: options.Compare = None,
+    quality: options.Quality = None,
+    device: str = "auto",
+    backend: str = "auto",
+    threads: options.Threads = None,
+    overwrite: options.Overwrite = False,
+    resume: options.Resume = False,
+    cluster: options.Cluster = None,
+    as_json: options.Json = False,
+) -> None:
+    """Enlarge a picture, a video, a folder or a numbered sequence.
+
+    Args:
+        output: Where to write. By default beside the input, such as NAME.2x.EXT.
+        factor: How many times larger each side becomes, 1 to 3.
+        model: A shipped upscaler's name, or a file that `relume train` made from clips.
+        device: auto (the CPU), cpu, or a PyTorch device such as cuda.
+        backend: auto, native or torch.
+    """
+    with console.progress("Frames") as progress:
+        result = upscale_file(
+            input,
+            output,
+            factor=factor,
+            model=model,
+            **asdict(motion or MotionFlags()),
+            **asdict(sequence or SequenceFlags()),
+            **asdict(hdr or HdrFlags()),
+            **asdict(video or VideoFlags()),
+            compare=compare,
+            quality=quality,
+            device=device,
+            backend=backend,
+            threads=threads,
+            overwrite=overwrite,
+            resume=resume,
+            cluster=cluster,
+            progress=progress,
+        )
+    _report(result, as_json=as_json)

@@ -45,10 +45,10 @@ def studio(
         backend: As for `relume render`.
         precision: As for `relume render`.
     """
-    require("studio", "starlette", "uvicorn")
+    require("studio", "pydantic", "starlette", "uvicorn")
     import webbrowser
 
-    from relume.studio.models import EngineOptions, Models
+    from relume.studio.preview import EngineOptions, Models
     from relume.studio.server import serve
 
     def ready(address: str) -> None:

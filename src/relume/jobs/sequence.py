@@ -1,28 +1,57 @@
-"""The plan for a numbered sequence: its frames, its one exposure, and where its motion is from."""
+"""The plan for a numbered sequence: its frames, its one exposure, its motion, jitter and depth.
+
+A few frames are read first, for the checks of `preflight`.
+"""
 
 import contextlib
 import itertools
 import logging
+import os
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
+from relume.arrays import Array
 from relume.errors import RelumeError
-from relume.jobs import motion_check
-from relume.jobs.jitters import with_jitter
-from relume.jobs.passes import request_for, supplied_motion
-from relume.jobs.pictures import explain
-from relume.jobs.plan import Plan, Task
-from relume.jobs.settings import Settings
-from relume.jobs.spans import listed, spans, spread
-from relume.media import formats, images, passes
+from relume.geometry import Size
+from relume.jobs import preflight
+from relume.jobs.images import explain_options
+from relume.jobs.plan import FilePlan, FileTask, request_for, supplied_depth, supplied_motion
+from relume.jobs.spec import JobSpec
+from relume.media import formats, images, jitter, passes
 from relume.media.display import Shown
 from relume.media.patterns import Pattern
-from relume.media.picture import Picture, Request
+from relume.media.picture import Picture, Request, to_float
+from relume.pipeline.upscaler import MOST_JITTER
 
-_METERED, _CHECKED = 5, 3  # frames
+# Frames from all over the sequence: for the exposure, for the motion, and for missing passes.
+_METERED, _CHECKED, _READ = 5, 3, 24
+_COMPARED = 9  # frames from its start, for jitter and depth
 _log = logging.getLogger("relume")
+
+
+def _sample(tasks: list[FileTask], count: int) -> list[FileTask]:
+    """The first, the last and some between."""
+    places = {k * (len(tasks) - 1) // (count - 1) for k in range(count)}
+    return [tasks[place] for place in sorted(places) if tasks]
+
+
+def _ranges(pairs: Iterable[tuple[int, int]]) -> str:
+    texts = [str(first) if first == last else f"{first} to {last}" for first, last in pairs]
+    return ", ".join(texts if len(texts) <= 10 else [*texts[:10], "..."])
+
+
+def _runs(numbers: list[int]) -> Iterator[tuple[int, int]]:
+    for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
+        members = [number for _, number in run]
+        yield members[0], members[-1]
+
+
+def _number_ranges(numbers: Iterable[int]) -> str:
+    return _ranges(_runs(sorted(numbers)))
 
 
 def _frame_number(name: str, value: object) -> int | None:
@@ -47,111 +76,247 @@ def _output(source: Pattern, output: Path | None, tag: str) -> Pattern:
     )
 
 
-def _readable(tasks: Iterable[Task], settings: Settings) -> Iterator[Picture]:
+def _readable(tasks: Iterable[FileTask], spec: JobSpec) -> Iterator[Picture]:
     """A bad frame is passed over here, and reported when its turn comes."""
     for task in tasks:
         with contextlib.suppress(RelumeError):
-            yield images.read(Request(task.source, settings.layer))
+            yield images.read(Request(task.source, spec.layer))
 
 
-def _with_exposure(source: Pattern, tasks: list[Task], settings: Settings) -> Settings:
-    pictures = _readable(spread(tasks, _METERED), settings)
-    first = next(pictures, None) or images.read(Request(tasks[0].source, settings.layer))
-    viewing = settings.viewing.exposed_for(first, pictures)
+def _with_exposure(source: Pattern, tasks: list[FileTask], spec: JobSpec) -> JobSpec:
+    frames = _readable(_sample(tasks, _METERED), spec)
+    first = next(frames, None) or images.read(Request(tasks[0].source, spec.layer))
+    viewing = spec.viewing.exposed_for(first, frames)
     assert tasks[0].format
-    explain(source, first, tasks[0].format, settings, viewing)
-    return replace(settings, viewing=viewing)
+    explain_options(source, first, tasks[0].format, spec, viewing)
+    return replace(spec, viewing=viewing)
 
 
-def _trials(source: Pattern, tasks: list[Task], settings: Settings) -> Iterator[motion_check.Trial]:
-    for task in spread(tasks, _CHECKED):
+def _motion_trials(
+    source: Pattern, tasks: list[FileTask], spec: JobSpec
+) -> Iterator[preflight.MotionTrial]:
+    for task in _sample(tasks, _CHECKED):
         assert task.number is not None
         with contextlib.suppress(RelumeError):
-            picture = images.read(request_for(settings, task))
-            if (vectors := supplied_motion(settings, task, picture)) is None:
+            image = images.read(request_for(spec, task))
+            if (vectors := supplied_motion(spec, task, image)) is None:
                 return
-            before = images.read(Request(source[task.number - 1], settings.layer))
-            if (before.size, before.origin) == (picture.size, picture.origin):
-                previous, current = (Shown(p, settings.viewing).pixels for p in (before, picture))
-                controls, shake = settings.controls, task.shake if settings.upscaling else None
-                yield motion_check.trial(previous, current, vectors, controls, shake)
+            before = images.read(Request(source[task.number - 1], spec.layer))
+            if (before.size, before.origin) == (image.size, image.origin):
+                previous, current = (Shown(p, spec.viewing).pixels for p in (before, image))
+                delta = task.jitter_delta if spec.takes_jitter else None
+                yield preflight.motion_trial(previous, current, vectors, spec.controls, delta)
 
 
-def _with_motion(source: Pattern, tasks: list[Task], settings: Settings) -> tuple[Settings, bool]:
+def _with_motion(source: Pattern, tasks: list[FileTask], spec: JobSpec) -> tuple[JobSpec, bool]:
     """And whether any supplied motion can be trusted."""
     following = [task for task in tasks if task.follows]
-    if isinstance(settings.motion, Pattern):
-        present = set(settings.motion.numbers())
+    if isinstance(spec.motion, Pattern):
+        present = set(spec.motion.numbers())
         numbers = [task.number or 0 for task in following]
         if missing := [number for number in numbers if number not in present]:
             _log.warning(
                 "%s has no file for frames %s, whose motion is estimated. Each file has the number "
                 "of the frame that it leads back from.",
-                settings.motion,
-                listed(missing),
+                spec.motion,
+                _number_ranges(missing),
             )
         following = [task for task in following if task.number in present]
         if following:  # files of the wrong kind would fail every frame
-            passes.read_motion(settings.motion[following[0].number or 0])
-    if settings.motion in ("estimate", "none") or not following:
-        return settings, True
-    trials = list(_trials(source, following, settings))
-    where = settings.motion if isinstance(settings.motion, Pattern) else source
-    if settings.motion == "auto":
+            passes.read_motion(spec.motion[following[0].number or 0])
+    if spec.motion in ("estimate", "none") or not following:
+        return spec, True
+    trials = list(_motion_trials(source, following, spec))
+    where = spec.motion if isinstance(spec.motion, Pattern) else source
+    if spec.motion == "auto":
         if not trials:
-            return settings, True
-        if motion_check.is_blank(trials):
+            return spec, True
+        if preflight.motion_is_blank(trials):
             _log.warning(
                 "The frames of %s change, but their motion pass is empty, as Blender's is with "
                 "motion blur on. Motion is estimated instead.",
                 where,
             )
-            return replace(settings, motion="estimate"), True
+            return replace(spec, motion="estimate"), True
         _log.info("Motion comes from the frames' own pass.")
-    if doubt := motion_check.doubt(trials, settings.controls, where):
-        _log.warning("%s", doubt)
-    return settings, not doubt
+    if warning := preflight.motion_warning(trials, spec.controls, where):
+        _log.warning("%s", warning)
+    return spec, not warning
 
 
-def _for_upscaling(
-    source: Pattern, tasks: list[Task], settings: Settings
-) -> tuple[list[Task], Settings]:
-    from relume.jobs import survey  # OpenCV is slow to import
+def _check_range(path: Path, numbers: list[int], values: Array, scale: jitter.Jitter) -> None:
+    beyond = np.flatnonzero(~(np.abs(values) <= MOST_JITTER).all(1))
+    if not beyond.size:
+        return
+    most = np.abs(values).max()
+    if values.min() >= 0 and most <= 1:
+        cure = "These run from 0 to 1, so subtract 0.5 from each."
+    else:
+        x, y = np.divide(scale, np.ceil(2 * most))
+        cure = (
+            "Give it in the input's pixels, or convert it with --jitter-scale: "
+            f"{x:.4g} {y:.4g} would bring it within range."
+        )
+    x, y = values[beyond[0]]
+    raise RelumeError(
+        f"{path} gives frame {numbers[beyond[0]]} the jitter {x:g}, {y:g}, but jitter lies between "
+        f"-0.5 and 0.5. {cure}"
+    )
 
-    assert settings.upscaling
-    tasks, upscaling = with_jitter(source, tasks, settings.upscaling)
-    survey.check_passes(source, tasks, settings := replace(settings, upscaling=upscaling))
-    settings, trusted = _with_motion(source, tasks, settings)
-    survey.check_fit(source, tasks, settings, trusted=trusted)
-    return tasks, settings
+
+def _with_jitter(
+    source: Pattern, tasks: list[FileTask], spec: JobSpec
+) -> tuple[list[FileTask], JobSpec]:
+    """If a side file is used, the result names it."""
+    path = spec.jitter
+    if path == "auto" and os.path.lexists(source.folder / jitter.NAME):
+        path = source.folder / jitter.NAME
+        _log.info("Jitter comes from %s.", path)
+    if not isinstance(path, Path):
+        if spec.jitter_scale != (1, 1):
+            raise RelumeError("--jitter-scale has no jitter to scale. Name a file with --jitter.")
+        return tasks, spec
+    table, numbers = jitter.read(path), [task.number or 0 for task in tasks]
+    if missing := [number for number in numbers if number not in table]:
+        raise RelumeError(
+            f"{path} has no jitter for frames {_number_ranges(missing)}, only for "
+            f"{_number_ranges(table)}. Give it a line for each frame of {source}, with the number "
+            "that is in the frame's name."
+        )
+    with np.errstate(over="ignore"):
+        values = np.array([table[number] for number in numbers]) * spec.jitter_scale
+        _check_range(path, numbers, values, spec.jitter_scale)
+    deltas = -np.diff(values, axis=0, prepend=values[:1])
+    tasks = [
+        replace(task, jitter=tuple(own), jitter_delta=tuple(delta))
+        for task, own, delta in zip(tasks, values.tolist(), deltas.tolist(), strict=True)
+    ]
+    return tasks, replace(spec, jitter=path)
 
 
-def plan_sequence(
-    source: Pattern, output: Path | None, settings: Settings, start: object, end: object
-) -> Plan:
+@dataclass(frozen=True)
+class _Frame:
+    task: FileTask
+    image: Picture
+    motion: Array | None
+    depth: Array | None
+
+
+def _frames(tasks: list[FileTask], spec: JobSpec) -> Iterator[_Frame]:
+    """Bad passes raise. A bad image is passed over here, and reported when its turn comes."""
+    for task in tasks:
+        try:
+            image = images.read(request_for(spec, task))
+        except RelumeError:
+            continue
+        motion = supplied_motion(spec, task, image) if task.follows else None
+        if motion is not None:
+            motion *= np.array(spec.controls.motion_scale, np.float32)
+        yield _Frame(task, image, motion, supplied_depth(spec, task, image))
+
+
+def _may_have_passes(tasks: list[FileTask], spec: JobSpec) -> bool:
+    is_exr = tasks[0].source.suffix.lower() in formats.EXR.suffixes
+    return is_exr or bool(spec.sources.keys() & {"motion", "depth"})
+
+
+def _check_passes(source: Pattern, tasks: list[FileTask], spec: JobSpec) -> None:
+    """Raises for a pass that cannot be used, and names those that are missing."""
+    depth, missing = spec.depth, set[int]()
+    if isinstance(depth, Pattern):
+        missing = {task.number or 0 for task in tasks} - set(depth.numbers())
+    if missing:
+        _log.warning(
+            "%s has no file for frames %s, which are upscaled without depth. Export those, with "
+            "the frames' own numbers.",
+            depth,
+            _number_ranges(missing),
+        )
+    if not _may_have_passes(tasks, spec):
+        return
+    has: dict[str, dict[Path, bool]] = {"motion": {}, "depth": {}}
+    for frame in _frames(_sample(tasks, _READ), spec):
+        if spec.motion == "auto" and frame.task.follows:
+            has["motion"][frame.task.source] = frame.motion is not None
+        if depth == "auto":
+            has["depth"][frame.task.source] = frame.depth is not None
+    if any(has["depth"].values()):
+        _log.info("Depth comes from the frames' own pass.")
+    for name, found in has.items():
+        lacking = [path for path in found if not found[path]]
+        if lacking and any(found.values()):
+            _log.warning(
+                "%s lacks the %s pass that other frames of %s have. Export it again with it.",
+                lacking[0],
+                name,
+                source,
+            )
+
+
+def _pairs(tasks: list[FileTask], spec: JobSpec) -> Iterator[tuple[_Frame, _Frame, Array, Array]]:
+    """Frames that follow one another, and how they look in 0..1."""
+    last: tuple[_Frame, Array] | None = None
+    for frame in _frames(tasks, spec):
+        shown = np.ascontiguousarray(to_float(Shown(frame.image, spec.viewing).pixels[..., :3]))
+        if last and frame.task.number == (last[0].task.number or 0) + 1:
+            before, now = last[0].image, frame.image
+            if (before.size, before.origin) == (now.size, now.origin):
+                yield last[0], frame, last[1], shown
+        last = frame, shown
+
+
+def _check_fit(source: Pattern, tasks: list[FileTask], spec: JobSpec, *, trusted: bool) -> None:
+    """Warns if jitter or depth contradict the frames. `trusted` is said of supplied motion."""
+    has_jitter = isinstance(spec.jitter, Path)
+    if spec.motion == "none" or not (has_jitter or _may_have_passes(tasks, spec)):
+        return
+    spec = spec if trusted else replace(spec, motion="estimate")
+    jitters, depths, size = [], [], Size(1, 1)
+    for before, frame, previous, current in _pairs(tasks[:_COMPARED], spec):
+        motion, delta, size = frame.motion, frame.task.jitter_delta, Size(*frame.image.size)
+        is_judged = has_jitter or (motion is not None and spec.jitter == "auto")
+        if is_judged and (trial := preflight.jitter_trial(previous, current, motion, delta)):
+            jitters.append(trial)
+        if before.depth is not None and frame.depth is not None:
+            steps = None if motion is None else motion + delta
+            depths.append(
+                preflight.depth_trial((previous, current), (before.depth, frame.depth), steps)
+            )
+    name = spec.depth if isinstance(spec.depth, Pattern) else source
+    warning = preflight.jitter_warning(jitters, size, spec, source)
+    # Depth is judged by where pixels were, which wrong jitter misplaces.
+    warning = warning or preflight.depth_warning(depths, name, is_reversed=spec.reversed_depth)
+    if warning:
+        _log.warning("%s", warning)
+
+
+def plan_sequence(source: Pattern, output: Path | None, spec: JobSpec) -> FilePlan:
     """Of the frames from `start` to `end`, both included. History stops at a missing number."""
-    first, last = _frame_number("start", start), _frame_number("end", end)
-    numbers, target = source.numbers(), _output(source, output, settings.tag)
+    first, last = _frame_number("start", spec.start), _frame_number("end", spec.end)
+    numbers, target = source.numbers(), _output(source, output, spec.tag)
     format, present = images.format_for(target[0]), set(numbers)
-    whole = [Task(source[n], target[n], format, n, n - 1 in present) for n in numbers]
+    whole = [FileTask(source[n], target[n], format, n, n - 1 in present) for n in numbers]
     low, high = numbers[0] if first is None else first, numbers[-1] if last is None else last
     tasks = [task for n, task in zip(numbers, whole, strict=True) if low <= n <= high]
     if not tasks:
         raise RelumeError(
-            f"{source} has frames {listed(numbers)}, and none from {low} to {high}. "
+            f"{source} has frames {_number_ranges(numbers)}, and none from {low} to {high}. "
             "Change --start or --end."
         )
     tasks[0] = replace(tasks[0], follows=False)
     pairs = itertools.pairwise(number for number in numbers if low <= number <= high)
-    if gaps := [(before + 1, after - 1) for before, after in pairs if after > before + 1]:
-        _log.warning("Frames %s are missing. History starts afresh after them.", spans(gaps))
-    for guide in settings.sources.values():
+    gaps = [(before + 1, after - 1) for before, after in pairs if after > before + 1]
+    if gaps:
+        _log.warning("Frames %s are missing. History starts afresh after them.", _ranges(gaps))
+    for guide in spec.sources.values():
         if isinstance(guide, Pattern):
             guide.numbers()
     # All frames are metered, so that a trial of a few looks as the whole will.
-    settings = _with_exposure(source, whole, settings)
-    if settings.upscaling:
-        tasks, settings = _for_upscaling(source, tasks, settings)
-    else:
-        settings, _ = _with_motion(source, tasks, settings)
-    return Plan(tasks, settings, Path(str(target)))
+    spec = _with_exposure(source, whole, spec)
+    if spec.takes_jitter:
+        tasks, spec = _with_jitter(source, tasks, spec)
+        _check_passes(source, tasks, spec)
+    spec, trusted = _with_motion(source, tasks, spec)
+    if spec.takes_jitter:
+        _check_fit(source, tasks, spec, trusted=trusted)
+    return FilePlan(tasks, spec, Path(str(target)))

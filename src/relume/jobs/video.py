@@ -1,43 +1,127 @@
-"""A video's segments: reading, rendering and encoding run side by side, on a few frames."""
+"""A video job: frames are encoded in segments, and joined with the other streams at the end.
+
+Decoding, the stages and encoding run side by side, on a few frames.
+"""
 
 import contextlib
 import itertools
 import logging
+import secrets
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import av
+import numpy as np
 
+from relume.arrays import AnyArray, Array
 from relume.errors import RelumeError
+from relume.files import check_output, sync
 from relume.geometry import Size
-from relume.jobs.guides import GuideFiles
-from relume.jobs.networks import Networks
-from relume.jobs.overlap import Peeking, ahead, behind
-from relume.jobs.room import Room
-from relume.jobs.segments.job import UNCOUNTED, Mark, Written, changed_midway
-from relume.jobs.settings import Settings
-from relume.jobs.video_frames import Frames, Work
+from relume.jobs.plan import MaskFiles
+from relume.jobs.prefetch import Peekable, async_writer, prefetch
+from relume.jobs.run import Run, running
+from relume.jobs.segments import Written, changed_midway
+from relume.jobs.spec import JobSpec, RunOptions, digest
+from relume.jobs.stages import Pipeline, RunInfo
+from relume.jobs.state import JOINED, UNCOUNTED, Cursor, Store
+from relume.media import codecs, colour, compare
+from relume.media.display import Viewing
+from relume.media.video import encoding, pieces
 from relume.media.video.decoder import Frame
 from relume.media.video.encoding import Encoding
 from relume.media.video.footage import Footage
 from relume.media.video.pieces import PieceWriter
 from relume.media.video.planes import Planes
+from relume.media.video.reader import VideoReader
+from relume.media.video.traits import Traits
+from relume.media.video.writer import VideoWriter
 from relume.pipeline.stage import StageInputs
 
-PIECE = "frames.packets"
-_DEPTH = 2  # frames read ahead, and as many that wait to be written
+PACKETS = "frames.packets"
+_DEPTH = 2  # frames prefetched, and as many that wait to be written
 _HELD = 150  # bytes a pixel, in the queues and the codecs
 _log = logging.getLogger("relume")
 
 
+@dataclass
+class _Frame:
+    """One frame on its way through the stages."""
+
+    cursor: Cursor
+    stored: av.VideoFrame
+    signal: Array  # its RGB, upright
+    proxy: Array  # the same in SDR
+    follows: bool
+    uploaded: AnyArray = None  # `proxy`, on the first stage's device
+    download: Callable[[], Array] | None = None  # waits for what the stages made of that
+    result: Array | None = None  # what later stages made of the edited signal
+
+
+def _with_alpha(rgb: Array, like: Array) -> Array:
+    return np.dstack([rgb, like[..., 3:]]) if like.shape[2] == 4 else rgb
+
+
+class _Converter:
+    """Between a video's samples and RGB. Each direction may have a thread of its own."""
+
+    def __init__(self, source: Traits, output: Traits, viewing: Viewing | None) -> None:
+        """`viewing` is None if no stage needs SDR."""
+        self._planes, self._turn = Planes(source, output), source.turn
+        self._proxy = None
+        transfer = colour.HDR_TRANSFERS_BY_CODE.get(source.transfer)
+        if viewing and transfer:
+            primaries = colour.PRIMARIES_BY_CODE.get(source.primaries, colour.BT2020)
+            self._proxy = viewing.proxy(transfer, primaries)
+            _log.info(
+                "The video is %s HDR. The network sees an SDR proxy, with white at %.0f nits.",
+                transfer.name,
+                colour.WHITE_NITS / 2**self._proxy.stops,
+            )
+
+    def to_rgb(self, cursor: Cursor, decoded: Frame) -> _Frame:
+        """`decoded` is in the output's format."""
+        stored = decoded.picture
+        proxy = signal = np.ascontiguousarray(self._turn.upright(self._planes.to_rgb(stored)))
+        if self._proxy:
+            proxy = _with_alpha(self._proxy.show(signal[..., :3]), signal)
+        return _Frame(cursor, stored, signal, proxy, decoded.follows)
+
+    def edited(self, frame: _Frame) -> Array:
+        """The signal, with the edit to its proxy if there is one."""
+        before, after = frame.signal, frame.download() if frame.download else frame.signal
+        if self._proxy:
+            after = self._proxy.restore(before[..., :3], frame.proxy[..., :3], after[..., :3])
+            after = _with_alpha(after, before)
+        return after
+
+    def to_samples(self, frame: _Frame, layout: str | None) -> av.VideoFrame:
+        """`layout` is that of a comparison."""
+        before, turn = frame.signal, self._turn.stored
+        after = self.edited(frame) if frame.result is None else frame.result
+        if layout:
+            both = compare.compose(layout, before, after)
+            return self._planes.new_frame(turn(both), frame.stored)
+        if frame.result is not None:
+            return self._planes.enlarged(frame.stored, turn(after))
+        return self._planes.edit(frame.stored, turn(before), turn(after))
+
+
+def first_proxy(footage: Footage) -> Array:
+    """The first frame, as a stage that needs SDR would see it."""
+    traits = footage.traits
+    with contextlib.closing(footage.frames()) as frames:
+        stored = Planes(traits, traits).stored(next(frames).picture)
+    return _Converter(traits, traits, Viewing()).to_rgb(Cursor(0), Frame(stored, False)).proxy
+
+
 @dataclass(frozen=True)
-class Clip:
-    """A video as a job of segments."""
+class VideoJob:
+    """A video as a `segments.Job`."""
 
     footage: Footage
     encoding: Encoding
-    settings: Settings
+    spec: JobSpec
 
     @property
     def is_stream(self) -> bool:
@@ -49,67 +133,69 @@ class Clip:
 
     @property
     def inputs(self) -> list[Path]:
-        guides = self.settings.sources.values()
+        guides = self.spec.sources.values()
         return [self.footage.path, *(path for path in guides if isinstance(path, Path))]
 
     def frame_size(self) -> Size:
         return Size(*self.footage.traits.upright_size)
 
-    def _marked(self, frames: Iterator[Frame], first: int) -> Iterator[tuple[Mark, Frame]]:
+    def _numbered(self, frames: Iterator[Frame], first: int) -> Iterator[tuple[Cursor, Frame]]:
         planes = Planes(self.footage.traits, self.encoding.traits)
-        for place, (picture, follows) in enumerate(frames, first):
-            stored = planes.stored(picture)
-            yield Mark(place, stored.pts or 0, planes.checksum(stored)), Frame(stored, follows)
+        for position, (decoded, follows) in enumerate(frames, first):
+            stored = planes.stored(decoded)
+            yield Cursor(position, stored.pts or 0, planes.checksum(stored)), Frame(stored, follows)
 
-    def _frames(self, start: Mark | None) -> Generator[tuple[Mark, Frame]]:
-        """In the output's format. A jump is trusted only if it lands on the very same frame."""
-        if start and start.place:
+    def _frames(self, start: Cursor | None) -> Generator[tuple[Cursor, Frame]]:
+        """In the output's format. A seek is trusted only if it lands on the very same frame."""
+        if start and start.position:
             with contextlib.closing(self.footage.frames(start.time)) as frames:
                 near = itertools.dropwhile(lambda f: (f.picture.pts or 0) < start.time, frames)
-                marked = self._marked(near, start.place)
-                first_found = list(itertools.islice(marked, 1))
-                if start.place == UNCOUNTED or start in (mark for mark, _ in first_found):
-                    yield from itertools.chain(first_found, marked)
+                numbered = self._numbered(near, start.position)
+                landed = list(itertools.islice(numbered, 1))
+                if start.position == UNCOUNTED or start in (cursor for cursor, _ in landed):
+                    yield from itertools.chain(landed, numbered)
                     return
             _log.info("The video cannot be entered midway, so it is decoded from its start.")
-        first = start.place if start else 0
+        first = start.position if start else 0
         with contextlib.closing(self.footage.frames()) as frames:
-            marked = self._marked(itertools.islice(frames, first, None), first)
-            if not (found := next(marked, None)) or (start and found[0] != start):
+            numbered = self._numbered(itertools.islice(frames, first, None), first)
+            found = next(numbered, None)
+            if not found or (start and found[0] != start):
                 raise changed_midway()
-            yield from itertools.chain([found], marked)
+            yield from itertools.chain([found], numbered)
 
-    def marks(self) -> Generator[Mark]:
+    def cursors(self) -> Generator[Cursor]:
         with contextlib.closing(self._frames(None)) as frames:
-            yield from (mark for mark, _ in frames)
+            yield from (cursor for cursor, _ in frames)
 
-    def guess(self, place: int) -> Mark:
-        seconds = self.footage.first_time + place * self.footage.frame_seconds
-        return Mark(UNCOUNTED, round(seconds / self.footage.traits.time_base))
+    def cursor_near(self, position: int) -> Cursor:
+        seconds = self.footage.first_time + position * self.footage.frame_seconds
+        return Cursor(UNCOUNTED, round(seconds / self.footage.traits.time_base))
 
     @contextlib.contextmanager
-    def open(self, networks: Networks, room: Room, start: Mark | None) -> Iterator["_Cursor"]:
-        history = self.settings.estimation is not None
-        factor = self.settings.upscaling.factor if self.settings.upscaling else 1
-        room.check(self.footage.path, *self.frame_size(), _HELD * factor**2, history=history)
-        frames = Frames(self.footage.traits, self.encoding.traits, self.settings)
+    def open(self, pipeline: Pipeline, start: Cursor | None) -> Iterator["_VideoStream"]:
+        spec = self.spec
+        held, history = _HELD * (spec.factor or 1) ** 2, spec.default_motion is not None
+        pipeline.check_memory(self.footage.path, self.frame_size(), held, history=history)
+        viewing = spec.viewing if spec.needs_sdr else None
+        converter = _Converter(self.footage.traits, self.encoding.traits, viewing)
 
-        def unpack(mark: Mark, frame: Frame) -> Work:
-            work = frames.unpack(mark, frame)
-            if networks.renderer:
-                work.sent = networks.renderer.upload(work.shown)
-            return work
+        def prepare(cursor: Cursor, decoded: Frame) -> _Frame:
+            frame = converter.to_rgb(cursor, decoded)
+            if spec.needs_sdr:
+                frame.uploaded = pipeline.upload(frame.proxy)
+            return frame
 
         with (
-            contextlib.closing(self._frames(start)) as marked,
-            ahead(itertools.starmap(unpack, marked), _DEPTH) as works,
+            contextlib.closing(self._frames(start)) as numbered,
+            prefetch(itertools.starmap(prepare, numbered), _DEPTH) as frames,
         ):
-            yield _Cursor(self, frames, networks, Peeking(works))
+            yield _VideoStream(self, converter, pipeline, Peekable(frames))
 
 
 @contextlib.contextmanager
-def encoding_errors(clip: Clip) -> Iterator[None]:
-    name, size = clip.encoding.codec.name, Size(*clip.encoding.traits.upright_size)
+def _encoding_errors(job: VideoJob) -> Iterator[None]:
+    name, size = job.encoding.codec.name, Size(*job.encoding.traits.upright_size)
     try:
         yield
     except MemoryError as error:
@@ -121,54 +207,110 @@ def encoding_errors(clip: Clip) -> Iterator[None]:
         if isinstance(error, OSError):  # a full disk, say, which is reported with the output's name
             raise OSError(error.errno, error.strerror) from error
         raise RelumeError(
-            f"Cannot encode {clip.footage.path} as {name} in {clip.encoding.container.format} "
+            f"Cannot encode {job.footage.path} as {name} in {job.encoding.container.format} "
             f"({error.strerror}). Try another codec or container: .mkv with ffv1 takes the most."
         ) from error
 
 
-class _Cursor:
-    def __init__(self, clip: Clip, frames: Frames, networks: Networks, works: Peeking[Work]):
-        self._clip, self._frames, self._networks, self._works = clip, frames, networks, works
-        self._guides = GuideFiles(clip.settings).of_frame(None)
-        if renderer := networks.renderer:
-            self._guides = {name: renderer.upload(p) for name, p in self._guides.items()}
+class _VideoStream:
+    def __init__(
+        self, job: VideoJob, converter: _Converter, pipeline: Pipeline, frames: Peekable[_Frame]
+    ) -> None:
+        self._job, self._converter, self._pipeline, self._frames = job, converter, pipeline, frames
+        masks = {k: pipeline.upload(v) for k, v in MaskFiles(job.spec).of_frame(None).items()}
+        self._inputs = StageInputs(
+            controls=job.spec.controls, motion=job.spec.default_motion, **masks
+        )
 
     @property
-    def at(self) -> Mark | None:
-        return work.mark if (work := self._works.peek()) else None
+    def cursor(self) -> Cursor | None:
+        frame = self._frames.peek()
+        return frame.cursor if frame else None
 
-    def _render(self) -> Work:
-        work, settings = self._works.take(), self._clip.settings
-        motion, reset = settings.estimation, not work.follows
-        if renderer := self._networks.renderer:
-            rendered = renderer.process(
-                work.sent,
-                StageInputs(controls=settings.controls, motion=motion, reset=reset, **self._guides),
-            )
-            work.fetch = renderer.download(rendered)
-        if self._networks.upscaler:
-            signal = self._frames.rendered(work)
+    def _process(self) -> _Frame:
+        frame, pipeline = self._frames.take(), self._pipeline
+        inputs = replace(self._inputs, reset=not frame.follows)
+        if self._job.spec.needs_sdr:
+            frame.download = pipeline.download(pipeline.process_proxy(frame.uploaded, inputs))
+        if pipeline.takes_signal:
+            signal = self._converter.edited(frame)
             signal = signal.clip(0, 1) if signal.dtype.kind == "f" else signal
-            work.larger = self._networks.upscale(signal, motion=motion, reset=reset)
-        return work
+            frame.result = pipeline.process_signal(signal, inputs)
+        return frame
 
-    def show(self) -> None:
-        self._render()
+    def advance(self) -> None:
+        self._process()
 
     @contextlib.contextmanager
     def writing(
         self, scratch: Path, written: Written, *, overwrite: bool
     ) -> Iterator[Callable[[], None]]:
         def write() -> None:
-            put(self._render())
+            encode_later(self._process())
             written.frames += 1
 
-        def encode(work: Work) -> None:
-            piece.write(self._frames.pack(work))
+        def encode(frame: _Frame) -> None:
+            segment.write(self._converter.to_samples(frame, self._job.spec.compare))
 
-        encoding = replace(self._clip.encoding, threads=self._networks.threads)
-        with encoding_errors(self._clip), (scratch / PIECE).open("wb") as file:
-            piece = PieceWriter(file, encoding)
-            with behind(encode, _DEPTH) as put:
+        chosen = replace(self._job.encoding, threads=self._pipeline.threads)
+        with _encoding_errors(self._job), (scratch / PACKETS).open("wb") as file:
+            segment = PieceWriter(file, chosen)
+            with async_writer(encode, _DEPTH) as encode_later:
                 yield write
-            piece.finish()
+            segment.finish()
+
+
+def _choose_encoding(reader: VideoReader, target: Path, spec: JobSpec) -> Encoding:
+    container, traits = codecs.container_for(target, spec.codec), reader.footage.traits
+    if spec.factor:
+        traits = traits.enlarged(*spec.output_size(reader.path, Size(*traits.upright_size)))
+    wanted = traits.with_upright_size(*compare.size(spec.compare, *traits.upright_size))
+    return encoding.choose(wanted, container, spec.codec, spec.quality)
+
+
+def _publish(run: Run, target: Path) -> None:
+    joined = run.store.folder / JOINED
+    sync(joined)
+    check_output(target, overwrite=run.overwrite)  # it may have appeared during a long job
+    run.store.claim(0)
+    joined.replace(target)
+    sync(target.parent)
+
+
+def run_video(
+    source: Path, target: Path, store: Store, spec: JobSpec, options: RunOptions
+) -> tuple[int, RunInfo]:
+    """Returns the number of frames."""
+    if spec.backbuffer:
+        raise RelumeError(f"--backbuffer is for pictures, but {source} is a video. Leave it out.")
+    if spec.layer is not None:
+        _log.warning("%s is no EXR, so --layer has no effect on it.", source)
+    start, end = spec.time_range()
+    reader = VideoReader(source, start=start, end=end, deinterlace=spec.deinterlace)
+    with contextlib.closing(reader):
+        chosen = _choose_encoding(reader, target, spec)
+        job = VideoJob(reader.footage, chosen, spec)
+        if spec.viewing != Viewing() and not chosen.traits.is_hdr:
+            _log.warning("%s is not HDR, so the HDR options have no effect on it.", source)
+        elif spec.viewing != Viewing() and not spec.needs_sdr:
+            _log.warning("%s stays HDR, so the options for tone mapping have no effect.", source)
+        settings: dict[str, object] = {
+            "codec": chosen.codec.name,
+            "start": float(start or 0),
+            "deinterlace": spec.deinterlace,
+            "encoder's header": digest([chosen.pixel_format, chosen.header]),
+        }
+        # A playlist's own dates say nothing of its parts, so those are always compared.
+        stamp = secrets.token_hex() if reader.is_playlist else str(end)
+        with (
+            running(job, target, store, options, settings, stamp) as run,
+            _encoding_errors(job),
+            contextlib.closing(VideoWriter(store.folder / JOINED, reader, chosen)) as writer,
+        ):
+            written = run.render(reader.expected_frames())
+            if len(run.segments) > 1:
+                _log.info("Joining %d segments.", len(run.segments))
+            parts = (pieces.read(store.path(segment.first) / PACKETS) for segment in run.segments)
+            writer.write(itertools.chain.from_iterable(parts))
+            _publish(run, target)
+    return written.frames, run.info

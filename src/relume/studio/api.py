@@ -1,6 +1,7 @@
 """The requests that the page makes. They are not a public interface."""
 
 import asyncio
+import functools
 import json
 import secrets
 import shutil
@@ -15,18 +16,16 @@ from starlette.responses import FileResponse, JSONResponse, Response
 from starlette.routing import Route
 
 from relume.errors import RelumeError
+from relume.logs import MessageHandler
 from relume.pipeline import presets
 from relume.pipeline.canvas import MOST_LINES
 from relume.pipeline.controls import RANGES, WHOLE_RANGES
-from relume.studio.bodies import MEGABYTE, Body, chunks
-from relume.studio.exports import Exports
-from relume.studio.library import Item, Library
+from relume.studio import schemas
+from relume.studio.exports import Exports, ExportTask
+from relume.studio.library import Item, Library, as_rgba
 from relume.studio.masks import CHANNELS
-from relume.studio.models import Models
-from relume.studio.notes import Notes
-from relume.studio.order import Order
-from relume.studio.preview import Previews
-from relume.studio.sources import as_rgba
+from relume.studio.preview import Models, Previews
+from relume.studio.schemas import MEGABYTE, chunks, read_body
 
 _BYTES = "application/octet-stream"
 
@@ -47,13 +46,20 @@ def _describe(item: Item) -> dict[str, object]:
     }
 
 
+def _check_frame(item: Item, index: int) -> None:
+    if index >= item.source.frames:
+        raise schemas.invalid("frame", f"the last one is {item.source.frames - 1}")
+
+
 class Api:
-    def __init__(self, folder: Path, models: Models, notes: Notes, upload_megabytes: int) -> None:
-        self._models, self._notes, self._upload_megabytes = models, notes, upload_megabytes
+    def __init__(
+        self, folder: Path, models: Models, messages: MessageHandler, upload_megabytes: int
+    ) -> None:
+        self._models, self._messages, self._upload_megabytes = models, messages, upload_megabytes
         self._previews = Previews(models)
-        self._library = Library(folder, notes)
+        self._library = Library(folder, messages)
         self._library.add_example()
-        self.exports = Exports(folder, models, notes)
+        self.exports = Exports(folder, models, messages)
         self._session = secrets.token_hex(8)
         self._decoder, self._network = asyncio.Lock(), asyncio.Lock()
 
@@ -132,7 +138,7 @@ class Api:
         item = self._item(request)
 
         def respond() -> Response:
-            with self._notes.collect() as notes:
+            with self._messages.collect() as notes:
                 try:
                     data = work()
                 except RelumeError as error:
@@ -146,19 +152,20 @@ class Api:
             return await run_in_threadpool(respond)
 
     async def _frame(self, request: Request) -> Response:
-        item, body = self._item(request), await Body.of(request)
-        index = int(body.number("frame", 0, item.source.frames - 1))
+        item, index = (
+            self._item(request),
+            schemas.FrameRequest.parse(await read_body(request)).frame,
+        )
+        _check_frame(item, index)
         return await self._in_turn(
             request, self._decoder, lambda: as_rgba(self._previews.frame(item, index)).tobytes()
         )
 
     async def _edit(self, request: Request) -> Response:
-        item, body = self._item(request), await Body.of(request)
-        index = int(body.number("frame", 0, item.source.frames - 1))
-        model, controls = body.get("model", str), body.controls()
-        return await self._in_turn(
-            request, self._network, lambda: self._previews.edit(item, index, model, controls)
-        )
+        item, body = self._item(request), schemas.EditRequest.parse(await read_body(request))
+        _check_frame(item, body.frame)
+        edit = functools.partial(self._previews.edit, item, body.frame, body.model, body.controls)
+        return await self._in_turn(request, self._network, edit)
 
     def _mask(self, request: Request) -> Response:
         mask = self._item(request).mask
@@ -168,27 +175,29 @@ class Api:
             return Response(mask.path.read_bytes(), media_type="image/png")
 
     async def _change_mask(self, request: Request) -> Response:
-        mask, body = self._item(request).mask, await Body.of(request)
+        mask, body = self._item(request).mask, await read_body(request)
         actions: dict[str, Callable[[], None]] = {
-            "paint": lambda: mask.paint(body.stroke()),
-            "invert": lambda: mask.invert(body.choice("channels", CHANNELS)),
+            "paint": lambda: mask.paint(schemas.Stroke.parse(body)),
+            "invert": lambda: mask.invert(CHANNELS[schemas.InvertRequest.parse(body).channels]),
             "clear": mask.clear,
             "undo": lambda: mask.step(-1),
             "redo": lambda: mask.step(1),
         }
-        await run_in_threadpool(body.choice("action", actions))
+        await run_in_threadpool(actions[schemas.MaskRequest.parse(body).action])
         return JSONResponse(await run_in_threadpool(mask.describe))
 
-    async def _order(self, request: Request) -> Order:
-        item, body = self._item(request), await Body.of(request)
-        self._models[model := body.get("model", str)]  # refused now, and not in the queue
-        return Order(item, model, body.controls(), body.choice("format", item.source.targets))
+    async def _export_task(self, request: Request) -> ExportTask:
+        item, body = self._item(request), schemas.ExportRequest.parse(await read_body(request))
+        self._models[body.model]  # refused now, and not in the queue
+        if body.format not in item.source.targets:
+            raise schemas.invalid("format", f"it must be one of {', '.join(item.source.targets)}")
+        return ExportTask(item, body.model, body.controls, item.source.targets[body.format])
 
     async def _command(self, request: Request) -> Response:
-        return JSONResponse((await self._order(request)).command(self._models.options))
+        return JSONResponse((await self._export_task(request)).command(self._models.options))
 
     async def _export(self, request: Request) -> Response:
-        export = await run_in_threadpool(self.exports.add, await self._order(request))
+        export = await run_in_threadpool(self.exports.add, await self._export_task(request))
         return JSONResponse(export.describe())
 
     def _exports(self, _: Request) -> Response:
@@ -198,7 +207,7 @@ class Api:
         export = self.exports[request.path_params["export"]]
         if export.state != "done":
             raise HTTPException(404, "That export has not finished.")
-        return FileResponse(export.output, media_type=_BYTES, filename=export.order.output_name)
+        return FileResponse(export.output, media_type=_BYTES, filename=export.task.output_name)
 
     def _cancel(self, request: Request) -> Response:
         self.exports.cancel(self.exports[request.path_params["export"]])
@@ -222,4 +231,5 @@ class Api:
             path.unlink(missing_ok=True)
 
     async def _write_preset(self, request: Request) -> Response:
-        return JSONResponse(presets.to_toml((await Body.of(request)).controls()))
+        body = schemas.PresetRequest.parse(await read_body(request))
+        return JSONResponse(presets.to_toml(body.controls))

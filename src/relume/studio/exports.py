@@ -1,7 +1,10 @@
 """The queue of exports. Each is one call of `render_file`, as `relume render` makes it."""
 
 import logging
+import os
+import re
 import secrets
+import shlex
 import shutil
 import threading
 import time
@@ -11,15 +14,71 @@ from pathlib import Path
 from typing import Literal
 
 from relume.errors import RelumeError
-from relume.jobs.render import render_file
-from relume.studio.library import Item
-from relume.studio.models import Models
-from relume.studio.notes import Notes
-from relume.studio.order import Order
+from relume.jobs.api import render_file
+from relume.logs import MessageHandler, Messages
+from relume.pipeline.controls import Controls
+from relume.studio.library import Item, Target
+from relume.studio.preview import EngineOptions, Models
 
 State = Literal["queued", "running", "cancelling", "cancelled", "failed", "done"]
 MOST_EXPORTS = 1000
 _log = logging.getLogger(__name__)
+
+
+def _flags(controls: Controls) -> list[str]:
+    defaults, words = vars(Controls()), []
+    for name, value in vars(controls).items():
+        flag = name.replace("_", "-")
+        if value == defaults[name]:
+            continue
+        if isinstance(value, bool):
+            words.append(f"--{flag}" if value else f"--no-{flag}")
+        else:
+            values = value if isinstance(value, tuple) else [value]
+            words += [f"--{flag}", *(str(one).removesuffix(".0") for one in values)]
+    return words
+
+
+def _as_path(name: str) -> str:
+    return f"./{name}" if name.startswith("-") else name
+
+
+def _quoted(word: str) -> str:
+    if os.name != "nt":
+        return shlex.quote(word)
+    # Double quotes are all that cmd and PowerShell share, and no file there has one in its name.
+    return word if re.fullmatch(r"[\w./:\\-]+", word) else '"{}"'.format(word.replace('"', "_"))
+
+
+@dataclass(frozen=True)
+class ExportTask:
+    """What an export is to do, and the `relume render` command that does the same."""
+
+    item: Item
+    model: str
+    controls: Controls
+    target: Target
+
+    @property
+    def output_name(self) -> str:
+        return f"{self.item.stem}.relume{self.target.suffix}"
+
+    def command(self, engine: EngineOptions) -> str:
+        """To be run in the folder that holds the user's file, and the mask if there is one."""
+        item = self.item
+        words = ["relume", "render", _as_path(item.name)]
+        own = next(iter(item.source.targets.values()))
+        if self.target != own or item.name != item.stem + own.suffix:  # or it is named so anyway
+            words += ["-o", _as_path(self.output_name)]
+        options = {
+            "model": None if self.model == "default" else _as_path(self.model),
+            "mask": _as_path(item.mask_name) if item.mask.path else None,
+            "codec": self.target.codec,
+            **{name: value for name, value in engine.items() if value != "auto"},
+        }
+        for name, value in options.items():
+            words += [] if value is None else [f"--{name}", str(value)]
+        return " ".join(map(_quoted, words + _flags(self.controls)))
 
 
 class _Cancelled(Exception):
@@ -29,7 +88,7 @@ class _Cancelled(Exception):
 @dataclass(eq=False)
 class Export:
     id: str
-    order: Order
+    task: ExportTask
     folder: Path
     mask: Path | None = None
     state: State = "queued"
@@ -37,35 +96,35 @@ class Export:
     total: int | None = None
     seconds_left: float | None = None
     error: str | None = None
-    notes: list[str] = field(default_factory=list)
+    notes: Messages = field(default_factory=dict)
 
     @property
     def output(self) -> Path:
-        return self.folder / f"output{self.order.target.suffix}"
+        return self.folder / f"output{self.task.target.suffix}"
 
     @property
     def is_active(self) -> bool:
         return self.state in ("queued", "running", "cancelling")
 
     def _reword(self, message: str) -> str:
-        return self.order.item.reword(message).replace(str(self.output), self.order.output_name)
+        return self.task.item.reword(message).replace(str(self.output), self.task.output_name)
 
     def describe(self) -> dict[str, object]:
         return {
             "id": self.id,
-            "name": self.order.output_name,
+            "name": self.task.output_name,
             "state": self.state,
             "done": self.done,
             "total": self.total,
             "secondsLeft": self.seconds_left,
             "error": self.error and self._reword(self.error),
-            "notes": [self._reword(note) for note in self.notes],
+            "notes": [self._reword(note) for note in list(self.notes)],
         }
 
 
 class Exports:
-    def __init__(self, folder: Path, models: Models, notes: Notes) -> None:
-        self._folder, self._models, self._notes = folder, models, notes
+    def __init__(self, folder: Path, models: Models, messages: MessageHandler) -> None:
+        self._folder, self._models, self._messages = folder, models, messages
         self._worker = ThreadPoolExecutor(1, "export")
         self._changing = threading.Lock()  # an export's state
         self.all: dict[str, Export] = {}
@@ -75,11 +134,11 @@ class Exports:
             return export
         raise RelumeError("That export is no longer in the studio. Export the file again.")
 
-    def add(self, order: Order) -> Export:
+    def add(self, task: ExportTask) -> Export:
         if len(self.all) >= MOST_EXPORTS:
             raise RelumeError(f"The list holds {MOST_EXPORTS} exports, its limit. Remove some.")
-        id, mask = secrets.token_hex(8), order.item.mask
-        export = Export(id, order, self._folder / id)
+        id, mask = secrets.token_hex(8), task.item.mask
+        export = Export(id, task, self._folder / id)
         export.folder.mkdir()
         with mask.lock:  # a copy, so that painting can go on
             if mask.path:
@@ -89,7 +148,7 @@ class Exports:
         return export
 
     def needs(self, item: Item) -> bool:
-        return any(one.is_active and one.order.item is item for one in list(self.all.values()))
+        return any(one.is_active and one.task.item is item for one in list(self.all.values()))
 
     def cancel(self, export: Export) -> None:
         """A running export stops after the frame that it is on."""
@@ -114,7 +173,8 @@ class Exports:
                 return
             export.state = "running"
         try:
-            with self._notes.collect(helpers=True) as export.notes:
+            # A job starts threads of its own.
+            with self._messages.collect(any_thread=True) as export.notes:
                 self._render(export)
         except _Cancelled:
             pass
@@ -143,14 +203,14 @@ class Exports:
             elif total and done > first[1]:
                 export.seconds_left = (now - first[0]) * (total - done) / (done - first[1])
 
-        order = export.order
+        task = export.task
         render_file(
-            order.item.path,
+            task.item.path,
             export.output,
-            controls=order.controls,
-            model=self._models[order.model],
+            controls=task.controls,
+            model=self._models[task.model],
             mask=export.mask,
-            codec=order.target.codec,
+            codec=task.target.codec,
             progress=progress,
             **self._models.options,
         )

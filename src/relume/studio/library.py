@@ -1,4 +1,4 @@
-"""The pictures and videos that the user has opened."""
+"""The images and videos that the user has opened, as frames that a network would see."""
 
 import contextlib
 import re
@@ -6,19 +6,128 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
-from PIL import Image
+import av
+import numpy as np
+import PIL.Image
 
+from relume.arrays import Array, size_of
 from relume.errors import RelumeError
+from relume.geometry import Size
+from relume.jobs.video import first_proxy
+from relume.logs import MessageHandler
+from relume.media import display, formats, images
+from relume.media.picture import to_type
+from relume.media.video.reader import VideoReader
+from relume.media.video.source import NO_DECODERS, check_length, damaged, open_file, open_video
+from relume.media.video.traits import nominal_rate
 from relume.studio.masks import Mask
-from relume.studio.notes import Notes
-from relume.studio.sources import Source, as_rgba, open_source
 
 MOST_ITEMS = 200
 _EXAMPLE = Path(__file__).with_name("courtyard.png")
 _LONGEST_NAME = 255
 _THUMBNAIL = 160, 160
+# A playlist or a script would have FFmpeg read other files on this machine.
+_SELF_CONTAINED = (
+    "mov,matroska,avi,mpegts,mpeg,mpegvideo,flv,asf,ogg,mxf,nut,ivf,dv,yuv4mpegpipe,h264,hevc"
+)
+
+
+class Target(NamedTuple):
+    suffix: str
+    codec: str | None = None
+
+
+_IMAGE_TARGETS = formats.PNG, formats.JPEG, formats.WEBP, formats.AVIF, formats.TIFF, formats.EXR
+_VIDEO_TARGETS = {
+    "MP4": Target(".mp4"),
+    "MOV": Target(".mov"),
+    "MKV": Target(".mkv"),
+    "WebM": Target(".webm"),
+    "ProRes": Target(".mov", "prores"),
+    "FFV1": Target(".mkv", "ffv1"),
+}
+
+
+def _check_self_contained(path: Path) -> None:
+    options = {"format_whitelist": _SELF_CONTAINED, **NO_DECODERS}
+    try:
+        open_file(path, options).close()
+    except av.FFmpegError as error:
+        raise RelumeError(
+            f"Cannot read {path}: it is damaged, or not a picture or video that the studio takes. "
+            "Export it again, as PNG or MP4 for example."
+        ) from error
+
+
+def _frame_times(path: Path) -> Array:
+    """Seconds from the file's beginning, as `--start` counts them. Nothing is decoded."""
+    _check_self_contained(path)
+    file, stream = open_video(path)
+    with file:
+        check_length(path, file)
+        try:
+            stamps = [p.pts for p in file.demux(stream) if p.size and not p.is_discard]
+        except av.FFmpegError as error:
+            raise damaged(path, error.strerror or "a broken packet") from error
+        if not stamps:
+            raise damaged(path, "it has no frames")
+        zero = (file.start_time or 0) / av.time_base
+        if None not in stamps and file.format.name not in ("avi", "mpegts", "mpeg", "ogg"):
+            return np.unique(np.array(stamps, float)) * float(stream.time_base or 0) - zero
+    # These files' own times are missing or may restart, and the reader mends them.
+    with contextlib.closing(VideoReader(path)) as reader:
+        steps = np.arange(len(stamps)) / float(nominal_rate(reader.stream))
+        return float(reader.footage.first_time) - zero + steps
+
+
+def _frame_at(path: Path, seconds: float) -> Array:
+    start = Fraction(max(0, float(seconds))).limit_denominator(10**6)
+    with contextlib.closing(VideoReader(path, start=start)) as reader:
+        return first_proxy(reader.footage)
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    size: Size
+    targets: dict[str, Target]  # by the name that is shown. The file's own kind comes first
+    times: Array | None = None  # of a video's frames, in seconds
+
+    @property
+    def frames(self) -> int:
+        return 1 if self.times is None else len(self.times)
+
+    @property
+    def seconds(self) -> float | None:
+        return None if self.times is None else float(self.times[-1])
+
+    def frame(self, index: int) -> Array:
+        if self.times is None:
+            return display.preview(self.path)
+        return _frame_at(self.path, self.times[index])
+
+
+def _open_source(path: Path) -> tuple[Source, Array]:
+    """And its first frame, which shows that it can be read."""
+    if own := images.identify(path):
+        first = display.preview(path)
+        targets = {one.name: Target(one.suffixes[0]) for one in (own, *_IMAGE_TARGETS)}
+        return Source(path, size_of(first), targets), first
+    times, first = _frame_times(path), _frame_at(path, 0)
+    same = Target(path.suffix.lower())
+    targets = dict(sorted(_VIDEO_TARGETS.items(), key=lambda entry: entry[1] != same))
+    return Source(path, size_of(first), targets, times), first
+
+
+def as_rgba(frame: Array) -> Array:
+    """[H, W, 4] uint8, for a browser."""
+    rgba = np.full((*frame.shape[:2], 4), 255, np.uint8)
+    rgba[..., : frame.shape[2]] = to_type(frame, np.uint8)
+    return rgba
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,8 +161,8 @@ def _shown_name(given: str) -> str:
 
 
 class Library:
-    def __init__(self, folder: Path, notes: Notes) -> None:
-        self.folder, self._notes = folder, notes
+    def __init__(self, folder: Path, messages: MessageHandler) -> None:
+        self.folder, self._messages = folder, messages
         self.items: dict[str, Item] = {}
 
     def __getitem__(self, id: str) -> Item:
@@ -77,12 +186,13 @@ class Library:
     def add(self, path: Path, name: str) -> Item:
         name = _shown_name(name)
         try:
-            with self._notes.collect() as notes:
-                source, first = open_source(path)
+            with self._messages.collect() as notes:
+                source, first = _open_source(path)
         except RelumeError as error:
             raise RelumeError(str(error).replace(str(path), name)) from error
-        item = Item(path.parent.name, name, path, source, Mask(path.parent, source.size), notes)
-        small = Image.fromarray(as_rgba(first))
+        mask = Mask(path.parent, source.size)
+        item = Item(path.parent.name, name, path, source, mask, list(notes))
+        small = PIL.Image.fromarray(as_rgba(first))
         small.thumbnail(_THUMBNAIL)
         small.save(item.thumbnail)
         self.items[item.id] = item

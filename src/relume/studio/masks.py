@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 import cv2
@@ -11,27 +10,19 @@ from PIL import Image
 
 from relume.arrays import Array
 from relume.geometry import Size
+from relume.limits import MAX_SIDE
+from relume.studio.schemas import Stroke
 
 UNDO_STEPS = 100
 CHANNELS = {"all": slice(0, 3), "tone": slice(1, 2), "structure": slice(2, 3)}
 _SUBPIXEL_BITS = 4
 
 
-@dataclass(frozen=True, kw_only=True)
-class Stroke:
-    points: Array  # [N, 2] x and y, where the first pixel spans 0 to 1
-    radius: float
-    softness: float  # the share of the radius over which it fades
-    opacity: float
-    protects: bool  # paints toward 0, and otherwise back toward 1
-    channels: slice
-
-
 def painted(mask: Array, stroke: Stroke) -> Array:
     """Changes `mask`, [H, W, 3] uint8. Only the box around the stroke is worked on."""
     reach, size = int(stroke.radius) + 2, np.array(mask.shape[1::-1])
-    points = stroke.points - 0.5
-    # The box reaches past the picture, as a brush whose centre is outside still paints the edge.
+    points = np.clip(stroke.points, -4 * MAX_SIDE, 4 * MAX_SIDE) - 0.5
+    # The box reaches past the image, as a brush whose centre is outside still paints the edge.
     low = np.maximum(points.min(0).astype(int) - reach, -reach)
     high = np.minimum(points.max(0).astype(int) + reach, size + reach)
     (left, top), (right, bottom) = np.maximum(low, 0), np.minimum(high, size)
@@ -44,7 +35,7 @@ def painted(mask: Array, stroke: Stroke) -> Array:
     distance = distance[top - low[1] : bottom - low[1], left - low[0] : right - low[0], None]
     fade = np.clip((stroke.radius + 0.5 - distance) / max(1, stroke.softness * stroke.radius), 0, 1)
     cover = stroke.opacity * fade * fade * (3 - 2 * fade)
-    part = mask[top:bottom, left:right, stroke.channels]
+    part = mask[top:bottom, left:right, CHANNELS[stroke.channels]]
     part[:] = np.round(part + cover * (np.float32(0 if stroke.protects else 255) - part))
     return mask
 

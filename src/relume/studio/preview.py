@@ -1,25 +1,66 @@
-"""The layers from which the page mixes its preview."""
+"""The models on offer, and the layers from which the page mixes its preview."""
 
 import threading
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypedDict
 
 import numpy as np
 
 from relume.arrays import Array, size_of
-from relume.jobs.room import Room
+from relume.errors import RelumeError
+from relume.jobs.stages import MemoryBudget
 from relume.media.picture import to_float
+from relume.models.base import Model
+from relume.models.registry import RENDER_KINDS, as_model, shipped_models
 from relume.pipeline.controls import Controls
 from relume.pipeline.inputs import rendered_part
 from relume.pipeline.renderer import Renderer
 from relume.resample import reweighted
 from relume.studio.library import Item
 from relume.studio.masks import read_mask
-from relume.studio.models import Models
 
 EDIT_UNIT = 255 * 128  # what an edit of 1 is in the layers; page/mix.js has the same
 _CACHE_BYTES = 256 << 20
 _HELD = 90  # bytes a pixel beside the renderer's: the frame, its edit, and the layers in two forms
+
+
+class EngineOptions(TypedDict):
+    device: str
+    backend: str
+    precision: str | None
+    threads: int | None
+
+
+def _as_listed(source: str) -> str:
+    """A shipped model has two names, and is listed by the shorter."""
+    shipped = shipped_models(*RENDER_KINDS)
+    same = (name for name, path in shipped.items() if path == shipped.get(source))
+    return min(same, key=len, default=source)
+
+
+class Models:
+    """The models that the page may choose from, since it never names a path of its own.
+
+    Those given come first, and then the shipped ones that can run here. Each is listed under what
+    `--model` takes for it.
+    """
+
+    def __init__(self, given: Sequence[str], options: EngineOptions) -> None:
+        self.loaded = {source: as_model(source) for source in map(_as_listed, given)}
+        shipped = map(_as_listed, ["default", *sorted(shipped_models(*RENDER_KINDS))])
+        for source in dict.fromkeys(shipped):
+            if (model := as_model(source)).is_runnable():
+                self.loaded.setdefault(source, model)
+        self.options = options
+
+    def __getitem__(self, source: str) -> Model:
+        if source not in self.loaded:
+            raise RelumeError(
+                f"The studio has no model {source!r:.80}. Start it with --model to add one."
+            )
+        return self.loaded[source]
 
 
 def edit_layers(renderer: Renderer, frame: Array, controls: Controls, mask: Array | None) -> Array:
@@ -66,8 +107,7 @@ class Previews:
         if self._engine[0] != model:
             self._engine = model, Renderer(self._models[model], **self._models.options)
         renderer = self._engine[1]
-        room = Room(renderer.engine, controls)
-        room.check(item.name, *item.source.size, _HELD, history=False)
+        MemoryBudget([renderer], controls).check(item.name, item.source.size, _HELD, history=False)
         layers = edit_layers(renderer, self.frame(item, index), controls, mask)
         self._edits[key] = layers.tobytes()
         while len(self._edits) > 1 and sum(map(len, self._edits.values())) > _CACHE_BYTES:

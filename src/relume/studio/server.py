@@ -6,31 +6,105 @@ import ipaddress
 import json
 import logging
 import mimetypes
+import os
+import re
+import shutil
 import signal
 import socket
-from collections.abc import Callable
+import tempfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+import psutil
 import uvicorn
 from starlette.applications import Starlette
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Mount
 from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from relume.errors import RelumeError
+from relume.logs import MessageHandler
 from relume.studio.api import Api
-from relume.studio.folder import working_folder
-from relume.studio.guard import Guard
-from relume.studio.models import Models
-from relume.studio.notes import Notes
+from relume.studio.preview import Models
 
 USUAL_PORT = 7355
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_HOST = re.compile(r"(?:\[(?P<six>[0-9a-f:.]+)\]|(?P<name>[^:\[\]]+))(?::\d{1,5})?")
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
+    ),
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
 _log = logging.getLogger("relume")
 
 
-def _in_plain_words(_: Request, error: Exception) -> Response:
+class Guard:
+    """Keeps other web sites out: a defence against cross-site requests and DNS rebinding.
+
+    Any page in the user's browser can send requests to a local port. Its Origin gives it away, or,
+    if it has pointed a name of its own at this machine, its Host does. The studio answers to
+    loopback's names, to `names`, and to the address that a request arrived at.
+    """
+
+    def __init__(self, app: ASGIApp, names: Iterable[str]) -> None:
+        self._app = app
+        self._names = {*_LOOPBACK, *(name.lower() for name in names)}
+
+    def _objection(self, scope: Scope) -> str | None:
+        headers = Headers(scope=scope)
+        host = headers.get("host", "").lower()
+        # The port is not compared, since a tunnel or a container may change it.
+        parts = _HOST.fullmatch(host)
+        if not parts or (parts["six"] or parts["name"]) not in {*self._names, scope["server"][0]}:
+            return "The studio does not answer to this host name. Open the address that it printed."
+        foreign = any(origin.lower() != f"http://{host}" for origin in headers.getlist("origin"))
+        embedded = headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
+        if foreign or (embedded and scope["path"] != "/"):  # a link may lead to the page itself
+            return "The studio takes requests only from its own page."
+        return None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_guarded(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(_HEADERS)
+            await send(message)
+
+        objection = self._objection(scope)
+        app = JSONResponse({"error": objection}, 403) if objection else self._app
+        await app(scope, receive, send_guarded)
+
+
+def _prefix() -> str:
+    # Machines and containers may share a folder, and a process's number means nothing to another.
+    return f"relume-studio-{zlib.crc32(socket.gethostname().encode()):08x}-"
+
+
+def _remove_abandoned() -> None:
+    """A studio that was killed could not clean up, so the next one does."""
+    for path in Path(tempfile.gettempdir()).glob(f"{_prefix()}*"):
+        owner = re.fullmatch(rf"{_prefix()}(\d{{1,9}})-\w+", path.name)
+        if owner and not psutil.pid_exists(int(owner[1])):
+            shutil.rmtree(path, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _working_folder() -> Iterator[Path]:
+    """For one run's uploads, masks and exports."""
+    _remove_abandoned()
+    prefix = f"{_prefix()}{os.getpid()}-"
+    with tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True) as name:
+        yield Path(name)
+
+
+def _error_response(_: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
     elif isinstance(error, RelumeError | ClientDisconnect):
@@ -56,7 +130,7 @@ def _application(api: Api) -> Starlette:
     errors = HTTPException, RelumeError, ClientDisconnect, MemoryError, OSError, Exception
     return Starlette(
         routes=[*api.routes(), Mount("/", page)],
-        exception_handlers=dict.fromkeys(errors, _in_plain_words),
+        exception_handlers=dict.fromkeys(errors, _error_response),
     )
 
 
@@ -82,12 +156,12 @@ def serve(
     ready: Callable[[str], None],
 ) -> None:
     """`ready` is given the page's address. Returns at Ctrl+C, with nothing left on the disk."""
-    notes = Notes()
+    messages = MessageHandler()
     with (
         contextlib.suppress(KeyboardInterrupt),
         _listen(host, port) as listener,
-        working_folder() as folder,
-        notes.listening(),
+        _working_folder() as folder,
+        messages.attached(),
     ):
         address, port = listener.getsockname()[:2]
         names, bound = [host], ipaddress.ip_address(address)
@@ -96,7 +170,7 @@ def serve(
             _log.warning("The studio has no login: whoever reaches %s can use it.", host)
         if bound.is_unspecified:
             address = "::1" if bound.version == 6 else "127.0.0.1"
-        api = Api(folder, models, notes, upload_megabytes)
+        api = Api(folder, models, messages, upload_megabytes)
         config = uvicorn.Config(
             Guard(_application(api), names),
             lifespan="off",

@@ -1,0 +1,261 @@
+"""`render_file` and `upscale_file`, and the choice of a job by the kind of its input."""
+
+import contextlib
+import os
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from relume.errors import RelumeError
+from relume.files import check_outputs
+from relume.jobs import images
+from relume.jobs.plan import FilePlan, default_output, plan_folder, plan_image
+from relume.jobs.spec import (
+    JobSpec,
+    Name,
+    Progress,
+    RenderSpec,
+    RunOptions,
+    StageSpec,
+    UpscaleSpec,
+    parse_choice,
+    parse_jitter_and_depth,
+    parse_path,
+    parse_source,
+)
+from relume.jobs.state import HEADER, Store, folder_for
+from relume.media import codecs
+from relume.media.display import Viewing
+from relume.media.patterns import Pattern
+from relume.models.registry import ModelSource
+from relume.pipeline.controls import Controls, Scale
+from relume.pipeline.upscaler import checked_factor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """What `render_file` or `upscale_file` did."""
+
+    output: Path
+    model: str
+    backend: str
+    device: str
+    precision: str
+    scale: Scale | None  # None where nothing is rendered
+    frames: int
+    seconds: float
+
+
+def _plan(source: Path, output: Path | None, spec: JobSpec) -> FilePlan | None:
+    """None for a video."""
+    for_video: dict[str, object] = {"codec": spec.codec, "deinterlace": spec.deinterlace or None}
+    plan: FilePlan | None
+    if pattern := Pattern.of_input(source):
+        from relume.jobs.sequence import plan_sequence  # OpenCV is slow to import
+
+        plan = plan_sequence(pattern, output, spec)
+    else:
+        for_video |= {"start": spec.start, "end": spec.end}
+        planner = plan_folder if os.path.isdir(source) else plan_image  # noqa: PTH112
+        plan = planner(source, output, spec)
+    given = [name for name, value in for_video.items() if value is not None]
+    if plan and given:
+        raise RelumeError(f"--{given[0]} is for video, but {source} is none. Leave it out.")
+    return plan
+
+
+def run_job(input: Name, output: Name | None, spec: JobSpec, options: RunOptions) -> Result:
+    started, source = time.perf_counter(), parse_path("input", input)
+    target = None if output is None else parse_path("output", output)
+    if plan := _plan(source, target, spec):
+        spec, target = plan.spec, plan.output
+        inputs, outputs = plan.inputs, [task.target for task in plan.tasks]
+    else:
+        spec.time_range()  # a bad one is refused before any other work
+        target = target or default_output(source, spec, codecs.default_suffix(source, spec.codec))
+        guides = [path for path in spec.sources.values() if isinstance(path, Path)]
+        inputs, outputs = [source, *guides], [target]
+    models = [stage.model for stage in spec.stages]
+    inputs += [Path(model) for model in models if isinstance(model, str | os.PathLike)]
+
+    store = Store(folder_for(target, is_folder=os.path.isdir(source)))  # noqa: PTH112
+    in_segments = not plan or len(plan.tasks) > 1 or options.cluster is not None
+    # An unfinished job knows which of the outputs are its own, and checks the rest.
+    may_continue = in_segments and (options.resume or os.path.isdir(store.folder))  # noqa: PTH112
+    check_outputs(outputs, inputs, overwrite=options.overwrite or may_continue)
+    if options.resume and in_segments:
+        with contextlib.suppress(OSError):  # which is reported when the folder is locked
+            if header := store.read(HEADER):
+                spec = spec.as_begun(header)
+
+    spec = spec.with_models()
+    if plan:
+        plan = replace(plan, spec=spec)
+        frames, info = images.run_files(plan, store if in_segments else None, options)
+    else:
+        from relume.jobs.video import run_video  # PyAV is slow to import
+
+        frames, info = run_video(source, target, store, spec, options)
+    seconds = time.perf_counter() - started
+    scale = spec.controls.scale if spec.needs_sdr else None
+    return Result(output=target, **vars(info), scale=scale, frames=frames, seconds=seconds)
+
+
+def _viewing(
+    exposure: float | None,
+    primaries: str | None,
+    view: str | None,
+    display: str | None,
+    ocio: Name | None,
+) -> Viewing:
+    config = None if ocio is None else os.fspath(ocio)
+    return Viewing(exposure=exposure, primaries=primaries, view=view, display=display, ocio=config)
+
+
+def render_file(
+    input: Name,
+    output: Name | None = None,
+    *,
+    controls: Controls | None = None,
+    model: ModelSource = "default",
+    motion: Name = "auto",
+    mask: Name | None = None,
+    ui: Name | None = None,
+    backbuffer: Name | None = None,
+    upscale: float | None = None,
+    upscaler: ModelSource = "upscaler",
+    jitter: Name = "auto",
+    jitter_scale: tuple[float, float] = (1, 1),
+    depth: Name = "auto",
+    reversed_depth: bool = False,
+    compare: str | None = None,
+    layer: str | None = None,
+    exposure: float | None = None,
+    primaries: str | None = None,
+    view: str | None = None,
+    display: str | None = None,
+    ocio: Name | None = None,
+    codec: str | None = None,
+    quality: int | None = None,
+    start: float | str | None = None,
+    end: float | str | None = None,
+    deinterlace: bool = False,
+    seed: int = 0,
+    device: str = "auto",
+    backend: str = "auto",
+    precision: str | None = None,
+    threads: int | None = None,
+    overwrite: bool = False,
+    resume: bool = False,
+    cluster: str | None = None,
+    progress: Progress | None = None,
+) -> Result:
+    """Render a picture, a video, a folder or a numbered sequence, as `relume render` does.
+
+    Without `output`, the result goes beside the input as NAME.relume.EXT. Where there are several
+    frames or files, `progress` is called with the number done and the total, if known. What the
+    output cannot keep is logged as a warning to the logger "relume". If some files of a folder or
+    sequence fail, the error comes after the others have been written. `resume` continues an
+    unfinished job, and `cluster` is the address of a Ray cluster, or "local". With `upscale`,
+    each rendered frame is enlarged by that factor, as `upscale_file` would.
+    """
+    stages: list[StageSpec] = [RenderSpec(model=model, precision=precision, seed=seed)]
+    jitter_and_depth = parse_jitter_and_depth(jitter, jitter_scale, depth, reversed_depth)
+    if upscale is not None:
+        stages.append(UpscaleSpec(model=upscaler, factor=checked_factor(upscale)))
+    elif jitter_and_depth or upscaler != "upscaler":
+        raise RelumeError(
+            "--upscaler and the options for jitter and depth are for upscaling. Add --upscale "
+            "with a factor, or leave them out."
+        )
+    spec = JobSpec(
+        stages=stages,
+        controls=Controls() if controls is None else controls,
+        motion=parse_choice("motion", motion),
+        mask=parse_source("mask", mask),
+        ui=parse_source("ui", ui),
+        backbuffer=parse_source("backbuffer", backbuffer),
+        **jitter_and_depth,
+        layer=layer,
+        viewing=_viewing(exposure, primaries, view, display, ocio),
+        compare=compare,
+        quality=quality,
+        codec=codec,
+        start=start,
+        end=end,
+        deinterlace=deinterlace,
+    )
+    options = RunOptions(
+        device=device,
+        backend=backend,
+        threads=threads,
+        overwrite=overwrite,
+        resume=resume,
+        cluster=cluster,
+        progress=progress,
+    )
+    return run_job(input, output, spec, options)
+
+
+def upscale_file(
+    input: Name,
+    output: Name | None = None,
+    *,
+    factor: float = 2,
+    model: ModelSource = "upscaler",
+    motion: Name = "auto",
+    motion_scale: tuple[float, float] = (1, 1),
+    jitter: Name = "auto",
+    jitter_scale: tuple[float, float] = (1, 1),
+    depth: Name = "auto",
+    reversed_depth: bool = False,
+    compare: str | None = None,
+    layer: str | None = None,
+    exposure: float | None = None,
+    primaries: str | None = None,
+    view: str | None = None,
+    display: str | None = None,
+    ocio: Name | None = None,
+    codec: str | None = None,
+    quality: int | None = None,
+    start: float | str | None = None,
+    end: float | str | None = None,
+    deinterlace: bool = False,
+    device: str = "auto",
+    backend: str = "auto",
+    threads: int | None = None,
+    overwrite: bool = False,
+    resume: bool = False,
+    cluster: str | None = None,
+    progress: Progress | None = None,
+) -> Result:
+    """Enlarge a picture, a video, a folder or a numbered sequence, as `relume upscale` does.
+
+    Without `output`, the result goes beside the input as NAME.2x.EXT, for a factor of 2. `jitter`
+    names a sequence's side file, and `motion` and `depth` are patterns of files. The other options
+    are as for `render_file`.
+    """
+    spec = JobSpec(
+        stages=[UpscaleSpec(model=model, factor=checked_factor(factor))],
+        controls=Controls(motion_scale=motion_scale),
+        motion=parse_choice("motion", motion),
+        **parse_jitter_and_depth(jitter, jitter_scale, depth, reversed_depth),
+        layer=layer,
+        viewing=_viewing(exposure, primaries, view, display, ocio),
+        compare=compare,
+        quality=quality,
+        codec=codec,
+        start=start,
+        end=end,
+        deinterlace=deinterlace,
+    )
+    options = RunOptions(
+        device=device,
+        backend=backend,
+        threads=threads,
+        overwrite=overwrite,
+        resume=resume,
+        cluster=cluster,
+        progress=progress,
+    )
+    return run_job(input, output, spec, options)

@@ -1,0 +1,406 @@
+"""A job of image files: some are read and written while another goes through the stages."""
+
+import contextlib
+import errno
+import functools
+import itertools
+import logging
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from relume.arrays import Array
+from relume.errors import RelumeError
+from relume.files import checksum, sync
+from relume.geometry import Size
+from relume.jobs.plan import (
+    FilePlan,
+    FileTask,
+    MaskFiles,
+    path_for,
+    request_for,
+    supplied_depth,
+    supplied_motion,
+)
+from relume.jobs.prefetch import Peekable, async_writer, prefetch
+from relume.jobs.run import running
+from relume.jobs.segments import Written
+from relume.jobs.spec import JobSpec, Progress, RunOptions
+from relume.jobs.stages import Pipeline, RunInfo
+from relume.jobs.state import Cursor, Store
+from relume.media import alpha, compare, fitting, formats, images
+from relume.media.display import Shown, Viewing, needs_floats
+from relume.media.enlarged import enlarged
+from relume.media.formats import Format
+from relume.media.patterns import Pattern
+from relume.media.picture import Picture, Request, to_type
+from relume.pipeline.stage import StageInputs
+
+_IN_FLIGHT = 3  # images: one being read, one processed and one written
+# Bytes a pixel, for the proxy and its rendering, the fill under alpha, and a modern encoder.
+_FLOATS, _CUT_OUT, _ENCODER = 28, 32, 40
+_FATAL = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)  # later files would fail too
+_log = logging.getLogger("relume")
+
+
+def explain_options(
+    name: object, image: Picture, format: Format, spec: JobSpec, viewing: Viewing
+) -> None:
+    """State the exposure that was settled on, or the options that have nothing to act on."""
+    if image.space.is_hdr and not spec.needs_sdr and fitting.keeps_hdr(image, format):
+        if spec.viewing != Viewing():
+            _log.warning("%s stays HDR, so the options for tone mapping have no effect.", name)
+    elif image.space.is_hdr:
+        _log.info(
+            "%s is HDR (%s). The network sees a tone-mapped proxy at --exposure %g.",
+            name,
+            image.space.transfer.name,
+            viewing.exposure,
+        )
+    elif spec.viewing != Viewing():
+        _log.warning("%s is not HDR, so the HDR options have no effect on it.", name)
+    if spec.layer is not None and image.format != formats.EXR.name:
+        _log.warning("%s is no EXR, so --layer has no effect on it.", name)
+    if image.has_alpha and not image.pixels[..., 3].any() and image.pixels[..., :3].any():
+        _log.info("The alpha of %s is 0 all over, so all of its colour is rendered.", name)
+
+
+def _representable(image: Picture, format: Format, viewing: Viewing) -> Picture:
+    if not image.space.is_hdr or fitting.keeps_hdr(image, format):
+        return image
+    _log.warning(
+        "%s cannot hold this HDR, so the output is tone-mapped. Write an .exr to keep it.",
+        format.name,
+    )
+    return replace(Shown(image, viewing).as_sdr(), bits=min(format.integers[-1], 16))
+
+
+@dataclass
+class _Frame:
+    """One frame or page of a file, on its way through the stages."""
+
+    task: FileTask
+    format: Format
+    image: Picture  # as the format can hold it
+    follows: bool
+    proxy: Shown | None = None  # of `image`, if a stage needs SDR
+    scene: Array | None = None  # what that stage gets: the proxy's, unless it is a backbuffer's
+    proxy_inputs: StageInputs = field(default_factory=StageInputs)
+    signal_inputs: StageInputs = field(default_factory=StageInputs)
+    result: Array | None = None  # of the last stage
+
+    def edited(self) -> Picture:
+        """The image with what the stages made of its proxy."""
+        if not self.proxy:
+            return self.image
+        assert self.result is not None
+        return self.proxy.edited(self.result)
+
+
+class _Processor:
+    """`decode`, `process` and `finish` share no state, so each may have a thread of its own."""
+
+    def __init__(self, spec: JobSpec, pipeline: Pipeline, in_flight: int) -> None:
+        self._spec, self._pipeline, self._in_flight = spec, pipeline, in_flight
+        self._masks = MaskFiles(spec)
+        self._origin: tuple[int, int] | None = None
+        self._controls = spec.controls
+        if spec.takes_jitter:  # then motion is scaled as it is read, for all the stages
+            self._controls = replace(spec.controls, motion_scale=(1, 1))
+
+    def decode(self, task: FileTask) -> Generator[_Frame]:
+        def check_header(width: int, height: int, held: int) -> None:
+            size, history = Size(width, height), task.number is not None
+            self._pipeline.check_memory(task.source, size, held, history=history)
+
+        request = replace(request_for(self._spec, task), check_memory=check_header)
+        with contextlib.closing(images.read_all(request)) as decoded:
+            for index, image in enumerate(decoded):
+                yield self._prepare(task, image, index)
+
+    def _check_fits(self, task: FileTask, image: Picture, format: Format) -> None:
+        size = Size(*image.size)
+        output = compare.size(self._spec.compare, *self._spec.output_size(task.source, size))
+        fitting.check_fits(image, output, format, task.source)
+        growth = output[0] * output[1] / size.area
+        # The image, its result, and two copies of that on the way into a file.
+        held = image.pixels[0, 0].nbytes * (1 + 3 * growth)
+        if needs_floats(image):
+            held += _FLOATS
+        if not alpha.is_unused(image):
+            held += _CUT_OUT
+        if format in (formats.AVIF, formats.HEIC, formats.JXL):
+            held += _ENCODER * growth
+        history = task.number is not None or image.duration is not None
+        self._pipeline.check_memory(task.source, size, held * self._in_flight, history=history)
+
+    def _prepare(self, task: FileTask, image: Picture, index: int) -> _Frame:
+        spec, format = self._spec, task.format or formats.BY_NAME[image.format]
+        self._check_fits(task, image, format)
+        viewing = spec.viewing.exposed_for(image)
+        if task.number is None and index == 0:
+            explain_options(task.source, image, format, spec, viewing)
+        follows = image.duration is not None if index else task.follows
+        frame = _Frame(task, format, _representable(image, format, viewing), follows)
+        if spec.needs_sdr:
+            self._add_proxy(frame, viewing)
+        vectors = supplied_motion(spec, task, image) if task.follows else None
+        apparent = vectors
+        if spec.takes_jitter and vectors is not None:
+            vectors *= np.array(spec.controls.motion_scale, np.float32)
+            apparent = vectors + np.array(task.jitter_delta, np.float32)
+        frame.proxy_inputs = replace(frame.proxy_inputs, motion=apparent)
+        frame.signal_inputs = StageInputs(
+            motion=vectors,
+            jitter=task.jitter,
+            depth=supplied_depth(spec, task, image),
+            hdr=frame.image.space.is_linear,
+            premultiplied=frame.image.premultiplied,
+        )
+        return frame
+
+    def _add_proxy(self, frame: _Frame, viewing: Viewing) -> None:
+        spec, task, backbuffer = self._spec, frame.task, None
+        frame.proxy = Shown(frame.image, viewing)
+        frame.scene, masks = frame.proxy.pixels, self._masks.of_frame(task.number)
+        if spec.backbuffer and spec.controls.ui_correction:
+            if frame.image.count > 1:
+                raise RelumeError(f"{task.source} has several frames. Leave out --backbuffer.")
+            finished = images.read(Request(path_for(spec.backbuffer, task.number)))
+            finished = replace(finished, count=1, duration=None)
+            frame.image = _representable(finished, frame.format, viewing)
+            frame.proxy = Shown(frame.image, viewing)
+            backbuffer = frame.proxy.pixels
+            frame.scene = to_type(frame.scene[..., :3], backbuffer.dtype)
+        frame.proxy_inputs = StageInputs(controls=self._controls, backbuffer=backbuffer, **masks)
+
+    def process(self, frame: _Frame) -> _Frame:
+        # A data window that moves shifts every pixel, in a way that no vector tells.
+        follows = frame.follows and self._origin in (None, frame.image.origin)
+        self._origin = frame.image.origin
+
+        def in_stream(inputs: StageInputs) -> StageInputs:
+            if inputs.motion is None and follows:
+                inputs = replace(inputs, motion=self._spec.default_motion)
+            return replace(inputs, reset=not follows)
+
+        pipeline = self._pipeline
+        if frame.proxy:
+            frame.result = pipeline.process_proxy(frame.scene, in_stream(frame.proxy_inputs))
+        if pipeline.takes_signal:
+            signal = frame.edited().pixels
+            frame.result = pipeline.process_signal(signal, in_stream(frame.signal_inputs))
+        return frame
+
+    def finish(self, frame: _Frame) -> Picture:
+        before, layout = frame.image, self._spec.compare
+        if self._pipeline.takes_signal:
+            assert frame.result is not None
+            factor = self._spec.factor or 1
+            after = enlarged(before, frame.result, factor, None if layout else frame.format)
+        else:
+            after = frame.edited()
+        if not layout:
+            return after
+        # Other passes and attached images would no longer line up.
+        pixels = compare.compose(layout, before.pixels, after.pixels)
+        return replace(
+            after, pixels=pixels, own=None, own_names=(), lost=(*after.lost, *after.own_names)
+        )
+
+
+@dataclass
+class _OpenFile:
+    cursor: Cursor
+    task: FileTask
+    rest: Generator[_Frame]
+    first: _Frame | None = None
+    failure: str | None = None
+
+    def fail(self, why: str) -> None:
+        self.failure = why
+
+
+@contextlib.contextmanager
+def _attempt(task: FileTask, fail: Callable[[str], None]) -> Iterator[None]:
+    """One file's fault is noted, and the others go on."""
+    try:
+        yield
+    except MemoryError:
+        fail(
+            f"There is not enough memory for {task.source}. Lower --scale or the upscaling factor, "
+            "or close other programs."
+        )
+    except RelumeError as error:
+        if getattr(error.__cause__, "errno", None) in _FATAL:
+            raise
+        fail(str(error))
+
+
+@dataclass(frozen=True)
+class ImageJob:
+    """A plan as a `segments.Job`."""
+
+    plan: FilePlan
+
+    @property
+    def spec(self) -> JobSpec:
+        return self.plan.spec
+
+    @property
+    def is_stream(self) -> bool:
+        return self.plan.tasks[0].number is not None
+
+    @functools.cached_property
+    def outputs(self) -> list[Path]:
+        return [task.target for task in self.plan.tasks]
+
+    @property
+    def inputs(self) -> list[Path]:
+        return self.plan.inputs
+
+    def frame_size(self) -> Size:
+        for task in self.plan.tasks:
+            with contextlib.suppress(RelumeError):
+                return Size(*images.read(Request(task.source, self.spec.layer)).size)
+        return Size(1, 1)
+
+    def cursors(self, start: Cursor | None = None) -> Generator[Cursor]:
+        numbered = [files for files in self.spec.sources.values() if isinstance(files, Pattern)]
+        for position in range(start.position if start else 0, len(self.plan.tasks)):
+            task, total = self.plan.tasks[position], 0
+            for path in (task.source, *(path_for(files, task.number) for files in numbered)):
+                with contextlib.suppress(OSError):  # reported when it is decoded
+                    total = checksum(path, total) if path.is_file() else total
+            yield Cursor(position, position, total)
+
+    def cursor_near(self, position: int) -> Cursor:
+        return Cursor(position, position)
+
+    def _window_moves(self, position: int, image: Picture) -> bool:
+        """`_Processor` notices this only between the frames that it is given."""
+        if image.format != formats.EXR.name:
+            return False
+        with contextlib.suppress(RelumeError):
+            before = images.read(Request(self.plan.tasks[position - 1].source, self.spec.layer))
+            return before.origin != image.origin
+        return False
+
+    def _open_files(self, processor: _Processor, start: Cursor | None) -> Iterator[_OpenFile]:
+        for index, cursor in enumerate(self.cursors(start)):
+            task = self.plan.tasks[cursor.position]
+            file = _OpenFile(cursor, task, processor.decode(task))
+            with _attempt(task, file.fail):
+                file.first = frame = next(file.rest)
+                if index == 0 and frame.follows:
+                    frame.follows = not self._window_moves(cursor.position, frame.image)
+            yield file
+
+    @contextlib.contextmanager
+    def open(
+        self, pipeline: Pipeline, start: Cursor | None, progress: Progress | None = None
+    ) -> Iterator["_FileStream"]:
+        """`progress` is told how far an animation is."""
+        processor = _Processor(self.spec, pipeline, min(len(self.plan.tasks), _IN_FLIGHT))
+        with prefetch(self._open_files(processor, start), 1) as files:
+            yield _FileStream(self.plan, processor, pipeline, Peekable(files), progress)
+
+
+@dataclass
+class _FileStream:
+    _plan: FilePlan
+    _processor: _Processor
+    _pipeline: Pipeline
+    _files: Peekable[_OpenFile]
+    _progress: Progress | None
+
+    @property
+    def cursor(self) -> Cursor | None:
+        file = self._files.peek()
+        return file.cursor if file else None
+
+    def _process_first(self, file: _OpenFile) -> _Frame | None:
+        if file.first:
+            with _attempt(file.task, file.fail):
+                return self._processor.process(file.first)
+        self._pipeline.reset()  # the next frame does not follow the last good one
+        return None
+
+    def _process_rest(self, frames: Iterable[_Frame], count: int) -> Iterator[_Frame]:
+        for done, frame in enumerate(frames, 2):
+            yield self._processor.process(frame)
+            if self._progress:
+                self._progress(done, count)
+
+    def advance(self) -> None:
+        file = self._files.take()
+        with contextlib.closing(file.rest):
+            self._process_first(file)
+
+    @contextlib.contextmanager
+    def writing(
+        self, scratch: Path | None, written: Written, *, overwrite: bool
+    ) -> Iterator[Callable[[], None]]:
+        counts: list[int] = []
+
+        def fail(task: FileTask, why: str) -> None:
+            written.failures.append((task.source.name, why))
+            if len(self._plan.tasks) > 1:
+                _log.warning("%s failed. %s", task.source.name, why)
+
+        def save(first: _Frame, rest: Iterable[_Frame] = ()) -> None:
+            with _attempt(first.task, functools.partial(fail, first.task)):
+                images.write(
+                    first.task.target,
+                    map(self._processor.finish, itertools.chain([first], rest)),
+                    first.format,
+                    self._plan.spec.quality,
+                    overwrite=overwrite,
+                    scratch=scratch,
+                )
+                counts.append(first.image.count)
+
+        def write() -> None:
+            file = self._files.take()
+            with contextlib.closing(file.rest):
+                first = self._process_first(file)
+                if not first:
+                    fail(file.task, file.failure or "")
+                elif first.image.count == 1:
+                    save_later(first)
+                else:
+                    with prefetch(file.rest, 1) as frames:
+                        save(first, self._process_rest(frames, first.image.count))
+
+        with async_writer(save, 1) as save_later:
+            yield write
+        written.frames = sum(counts)
+        sync(self._plan.tasks[0].target.parent)
+
+
+def run_files(plan: FilePlan, store: Store | None, options: RunOptions) -> tuple[int, RunInfo]:
+    """Returns the number of frames. A lone file leaves nothing to resume, and needs no `store`."""
+    job = ImageJob(plan)
+    if store:
+        with running(job, plan.output, store, options, {}) as run:
+            written, info = run.render(len(plan.tasks)), run.info
+    else:
+        pipeline, written = Pipeline(plan.spec, options), Written()
+        with (
+            job.open(pipeline, None, options.progress) as stream,
+            stream.writing(None, written, overwrite=options.overwrite) as write,
+        ):
+            write()
+        info = pipeline.info()
+    if written.failures and len(plan.tasks) == 1:
+        raise RelumeError(written.failures[0][1])
+    if written.failures:
+        names = [name for name, _ in written.failures]
+        listed = ", ".join(names if len(names) <= 5 else [*names[:5], "..."])
+        raise RelumeError(
+            f"{len(names)} of {len(plan.tasks)} files failed: {listed}. "
+            f"The others are in {plan.output}."
+        )
+    return written.frames, info
