@@ -22,8 +22,8 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 nanobind_add_module(_kernels NOMINSIZE
-  native/module.cpp native/network.cpp native/pixels.cpp native/cpu.cpp
-  native/guided.cpp native/upscaler/bindings.cpp)
+  native/module.cpp native/isa.cpp native/renderer/bindings.cpp native/renderer/passes.cpp
+  native/renderer/guided_filter.cpp native/upscaler/bindings.cpp)
 target_link_libraries(_kernels PRIVATE Threads::Threads)
 
 set(RELUME_OPTIMISE -O3 CACHE STRING "For tests: -O1 builds the kernels sooner")
@@ -41,9 +41,9 @@ function(add_instruction_set module name source)
   target_link_libraries(${module} PRIVATE ${name})
 endfunction()
 
-# cpu.cpp chooses among these at run time.
+# isa.cpp chooses among these at run time.
 function(add_kernels name)
-  add_instruction_set(_kernels ${name} native/kernels.cpp ${ARGN})
+  add_instruction_set(_kernels ${name} native/renderer/kernels.cpp ${ARGN})
   if(NOT name MATCHES "int8$")
     target_sources(${name} PRIVATE native/upscaler/kernels.cpp)
   endif()
@@ -68,21 +68,20 @@ if(RELUME_X86)
   add_kernels(avx512 ${avx512})
   add_kernels(avx512bf16 ${avx512} ${bf16})
   add_kernels(avx512int8 ${avx512} ${vnni} -DRELUME_INT8)
-  set_source_files_properties(native/cpu.cpp PROPERTIES
+  set_source_files_properties(native/isa.cpp PROPERTIES
     COMPILE_DEFINITIONS "RELUME_X86;RELUME_EMULATED=$<BOOL:${RELUME_EMULATE_AVX512}>")
   if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND NOT RELUME_EMULATE_AVX512)
     add_kernels(amxbf16 ${avx512} ${bf16} -DRELUME_AMX)
-    set_property(SOURCE native/cpu.cpp APPEND PROPERTY COMPILE_DEFINITIONS RELUME_HAS_AMX)
+    set_property(SOURCE native/isa.cpp APPEND PROPERTY COMPILE_DEFINITIONS RELUME_HAS_AMX)
   endif()
 elseif(RELUME_ARM)
   add_kernels(neon -DRELUME_NEON)
   add_kernels(neonbf16 -DRELUME_NEON -DRELUME_NEON_BF16 -march=armv8.2-a+bf16)
-  set_source_files_properties(native/cpu.cpp PROPERTIES COMPILE_DEFINITIONS RELUME_ARM)
+  set_source_files_properties(native/isa.cpp PROPERTIES COMPILE_DEFINITIONS RELUME_ARM)
 endif()
 
 install(TARGETS _kernels LIBRARY DESTINATION relume/backends/cpu)
 
 add_subdirectory(native/exact)
-add_subdirectory(native/learning)
-add_subdirectory(native/unrolling)
+add_subdirectory(native/backward)
 add_subdirectory(native/tracer)

@@ -1,9 +1,12 @@
-#include "arrays.h"
-#include "pool.h"
+#include "common/arrays.h"
+#include "common/thread_pool.h"
 
 namespace relume {
-void bind_guided(nb::module_& module);
-}
+void bind_renderer(nb::module_& module);
+void bind_passes(nb::module_& module);
+void bind_guided_filter(nb::module_& module);
+void bind_upscaler(nb::module_& module);
+}  // namespace relume
 
 namespace {
 
@@ -19,12 +22,12 @@ NB_MODULE(_kernels, module) {
   using namespace relume;
   // Engines held by module globals are still alive at exit, which is no leak worth a warning.
   nb::set_leak_warnings(false);
-  nb::class_<Pool>(module, "Pool").def("__init__", [](Pool* pool, int threads) {
+  nb::class_<ThreadPool>(module, "Pool").def("__init__", [](ThreadPool* pool, int threads) {
     require(threads > 0, "number of threads");
-    new (pool) Pool(threads, check_signals);
+    new (pool) ThreadPool(threads, check_signals);
   });
-  bind_network(module);
-  bind_pixels(module);
-  bind_guided(module);
+  bind_renderer(module);
+  bind_passes(module);
+  bind_guided_filter(module);
   bind_upscaler(module);
 }

@@ -1,21 +1,21 @@
 # A module of its own, so that no option chosen for speed can reach arithmetic that must not move.
 nanobind_add_module(_exact module.cpp)
 
-function(add_products name)
+function(add_gemm name)
   set(options -O3 -fno-fast-math -ffp-contract=off ${ARGN})
   if(MSVC)
     list(TRANSFORM options PREPEND "/clang:")
   endif()
-  add_library(${name} OBJECT product.cpp)
-  target_compile_definitions(${name} PRIVATE RELUME_PRODUCT=${name})
+  add_library(${name} OBJECT gemm.cpp)
+  target_compile_definitions(${name} PRIVATE RELUME_GEMM=${name})
   target_compile_options(${name} PRIVATE ${options})
   set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
   target_link_libraries(_exact PRIVATE ${name})
 endfunction()
 
-add_products(portable_product)
+add_gemm(portable_gemm)
 if(RELUME_X86)
-  add_products(avx2_product -mavx2)
+  add_gemm(avx2_gemm -mavx2)
   target_compile_definitions(_exact PRIVATE RELUME_X86)
 endif()
 

@@ -3,7 +3,7 @@
 
 #include <stdexcept>
 
-#include "product.h"
+#include "gemm.h"
 
 namespace relume::exact {
 namespace {
@@ -20,13 +20,13 @@ void accumulate(const Matrices<const Code>& a, const Matrices<const Code>& b,
   const size_t count = a.shape(0), rows = a.shape(1), depth = a.shape(2), columns = b.shape(2);
   if (b.shape(0) != count || b.shape(1) != depth || c.shape(0) != count || c.shape(1) != rows ||
       c.shape(2) != columns)
-    throw std::invalid_argument("The exact product got shapes that do not fit together");
+    throw std::invalid_argument("The exact GEMM got shapes that do not fit together");
   const bool halves = sizeof(Code) == 2;
   const Job job{a.data(), b.data(), c.data(), count, rows, depth, columns, halves, blackwell};
 #if defined(RELUME_X86)
-  if (avx2) return avx2_product(job);
+  if (avx2) return avx2_gemm(job);
 #endif
-  portable_product(job);
+  portable_gemm(job);
 }
 
 template <class Code>

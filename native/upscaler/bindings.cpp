@@ -3,8 +3,10 @@
 
 #include <cmath>
 
-#include "../arrays.h"
-#include "../runner.h"
+#include "../common/aligned_buffer.h"
+#include "../common/arrays.h"
+#include "../common/thread_pool.h"
+#include "../isa.h"
 #include "contract.h"
 
 namespace relume::upscaler {
@@ -168,7 +170,7 @@ class Stages {
   }
 
   // The mean that the exposure is found from.
-  double brightness(Pool& pool, const Input& colour) {
+  double brightness(ThreadPool& pool, const Input& colour) {
     require(colour.ndim() == 3 && colour.shape(2) == 3 && colour.size() > 0, "colour");
     const int height = int(colour.shape(0)), width = int(colour.shape(1));
     std::vector<float> sums(height);
@@ -180,13 +182,13 @@ class Stages {
     return total / height / width;
   }
 
-  void inputs(Pool& pool, const BoundFrame& bound) {
+  void inputs(ThreadPool& pool, const BoundFrame& bound) {
     const Frame& frame = bound.frame;
     run(pool, frame.samples.height, row_scratch(frame.samples.width),
         [&](int y, float* scratch) { kernels_->inputs(frame, y, scratch); });
   }
 
-  void block(Pool& pool, const BoundBlock& bound, const Output& source, const Output& target,
+  void block(ThreadPool& pool, const BoundBlock& bound, const Output& source, const Output& target,
              std::pair<int, int> grid, std::pair<int, int> shifts,
              const std::optional<Input>& skip) {
     const Block& block = bound.block;
@@ -214,7 +216,7 @@ class Stages {
         [&](int tile, Unit* scratch) { kernels_->block(job, tile, scratch); });
   }
 
-  void head(Pool& pool, const BoundFrame& bound, const BoundDetail* residual) {
+  void head(ThreadPool& pool, const BoundFrame& bound, const BoundDetail* residual) {
     const Frame& frame = bound.frame;
     require(residual ? frame.detail.data && residual->pack == pack_ : !frame.detail.data,
             "residual");
@@ -223,7 +225,7 @@ class Stages {
         [&](int y, Unit* scratch) { kernels_->head(frame, detail, y, scratch); });
   }
 
-  void canvas(Pool& pool, const BoundFrame& bound) {
+  void canvas(ThreadPool& pool, const BoundFrame& bound) {
     const Planes& canvas = bound.frame.now.history;
     // Each band makes four rows twice, so they are as tall as sharing them out allows.
     const int band =
@@ -239,14 +241,14 @@ class Stages {
   static Index row_scratch(int width) { return kScratchRows * stride_for(width); }
 
   template <class Task>
-  void run(Pool& pool, int count, Index units, Task task) {
+  void run(ThreadPool& pool, int count, Index units, Task task) {
     Unit* scratch = scratch_.reserve(units * pool.threads());
     pool.run(count, [&](int index, int thread) { task(index, scratch + thread * units); });
   }
 
   const int pack_;
   const Kernels* const kernels_;
-  Memory scratch_;
+  AlignedBuffer scratch_;
 };
 
 void bind(nb::module_& m) {

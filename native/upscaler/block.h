@@ -3,8 +3,8 @@
 // The norms' gains and the scale of the scores are folded into the weights when they are packed.
 #pragma once
 
+#include "attention.h"
 #include "contract.h"
-#include "windows.h"
 
 namespace relume::upscaler {
 namespace {
@@ -41,7 +41,7 @@ inline void to_operands(float* rows, int channels) {
 }
 
 [[gnu::noinline]] void accumulate(const Unit* x, int inputs, Packed w, int outputs, float* sum) {
-  sweep<true>(x, {0, inputs / kPack}, w, {0, outputs}, From{sum}, ToFloat{sum});
+  gemm_span<true>(x, {0, inputs / kPack}, w, {0, outputs}, From{sum}, ToFloat{sum});
 }
 
 // Makes the stream's unit vectors, and starts its next sum by adding `bias`.
@@ -66,11 +66,11 @@ inline void to_operands(float* rows, int channels) {
 }
 
 // One head's weights, [key][query] for each window, and the reciprocals of their totals.
-[[gnu::noinline]] void weigh(const Unit* queries, const float* prior, Unit* weights,
+[[gnu::noinline]] void weigh(const Unit* queries, const float* position_bias, Unit* weights,
                              float* factors) {
-  constexpr float kCap = 7.623f * kLog2E;
+  constexpr float kCap = kScoreCap * kLog2E;
   F totals[kTile / kWidth] = {};
-  score_windows(queries, prior, [&](int n, int t, Panel& panel) INLINED {
+  score_windows(queries, position_bias, [&](int n, int t, Panel& panel) INLINED {
     UNROLL for (F& v : panel) {
       v = limit(v, 1);
       v = exp2<kPack == 1>(v * (1.5f * kCap - 0.5f * kCap * (v * v)));
@@ -102,18 +102,18 @@ inline void mix(const Mixer& mixer, int width, const Scratch& scratch) {
   for (int h = 0; h < mixer.heads; ++h) {
     const float* table = mixer.table + h * kQuad * kQuad;
     if (mixer.queries) {
-      sweep<true>(scratch.x, rows, matrix(mixer.queries, width).from_output(h * kHeadWidth),
-                  {0, kHeadWidth}, FromZero{}, ToOperand<false>{queries});
+      gemm_span<true>(scratch.x, rows, matrix(mixer.queries, width).from_output(h * kHeadWidth),
+                      {0, kHeadWidth}, FromZero{}, ToOperand<false>{queries});
       weigh(queries, table, weights, factors);
     } else {
       tabulate(table, weights, factors);
     }
-    sweep<true>(scratch.x, rows, matrix(mixer.values, width).from_output(h * kHeadWidth),
-                {0, kHeadWidth}, FromZero{}, [=](int n, int t, Panel& panel) INLINED {
-                  UNROLL for (int j = 0; j < kPanel; ++j) {
-                    store_along_tokens(values + (n + j) * (kTile / kPack), t, panel[j]);
-                  }
-                });
+    gemm_span<true>(scratch.x, rows, matrix(mixer.values, width).from_output(h * kHeadWidth),
+                    {0, kHeadWidth}, FromZero{}, [=](int n, int t, Panel& panel) INLINED {
+                      UNROLL for (int j = 0; j < kPanel; ++j) {
+                        store_along_tokens(values + (n + j) * (kTile / kPack), t, panel[j]);
+                      }
+                    });
     Unit* mixed = scratch.mixed + h * kHeadRows * kTile;
     mix_windows(weights, values, [&](int n, int t, Panel& panel) INLINED {
       UNROLL for (F& v : panel) v *= load(factors + t);
@@ -126,7 +126,7 @@ inline void mix(const Mixer& mixer, int width, const Scratch& scratch) {
 
 INLINE F activation(F z) {
   const F r = limit(z, 2);
-  return z * (0.5f + r * (0.41217f - 0.08108f * abs(r)));
+  return z * (0.5f + r * (kActivationSlope - kActivationCurve * abs(r)));
 }
 
 // The activations of a layer's outputs in `span`, as operands.
@@ -140,10 +140,10 @@ INLINE F activation(F z) {
     store_packed<false>(to + t, kTile, n, panel);
   };
   if constexpr (kByOutput) {  // a matrix register could take the bias only through memory
-    sweep<true>(x, {0, w.rows}, w, {0, span.count}, FromZero{}, finish);
+    gemm_span<true>(x, {0, w.rows}, w, {0, span.count}, FromZero{}, finish);
   } else {
     const auto start = [=](int n, int) INLINED { return splat(bias[n]); };
-    sweep<true>(x, {0, w.rows}, w, {0, span.count}, start, finish);
+    gemm_span<true>(x, {0, w.rows}, w, {0, span.count}, start, finish);
   }
 }
 

@@ -141,7 +141,7 @@ INLINE void warp(const Frame& frame, const Surroundings& around, Spot& spot) {
   }
 }
 
-// Planes in scratch memory hold a picture's last few rows.
+// Planes in scratch memory hold an image's last few rows.
 INLINE float* recent_row(const Planes& planes, int y, int plane) {
   return row_of(planes, y % planes.height, plane);
 }

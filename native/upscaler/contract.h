@@ -1,8 +1,9 @@
 // The contract between the module and the upscaler's kernels, which are compiled once per
-// instruction set. Their twins are in relume/upscaler/reference.
+// instruction set. Their reference is relume/backends/torch/upscaler.py.
 #pragma once
 
-#include "../kernels.h"
+#include "../common/types.h"
+#include "constants.h"
 
 namespace relume::upscaler {
 
@@ -22,7 +23,7 @@ struct Tokens {
   int width, height, channels;
 };
 
-// A picture: [row][plane][column]. `data` is its first pixel. A row of a plane has kMargin values
+// An image: [row][plane][column]. `data` is its first pixel. A row of a plane has kMargin values
 // before it and more after, so that vectors can overhang. The kEdge nearest repeat its ends.
 struct Planes {
   float* data;

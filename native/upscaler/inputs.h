@@ -2,7 +2,7 @@
 #pragma once
 
 #include "planes.h"
-#include "tokens.h"
+#include "tile.h"
 
 namespace relume::upscaler {
 namespace {

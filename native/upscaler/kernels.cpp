@@ -1,8 +1,8 @@
 // The upscaler's entry points. Compiled once per instruction set, which RELUME_ISA names.
 // A result never depends on which thread makes it, nor on the height of the bands.
-#include "band.h"
 #include "head.h"
 #include "inputs.h"
+#include "output.h"
 
 namespace relume::upscaler {
 

@@ -1,7 +1,7 @@
-// Reading and writing planar pictures, with pixels of a row along the lanes.
+// Reading and writing planar images, with pixels of a row along the lanes.
 #pragma once
 
-#include "../resample.h"
+#include "../common/resample.h"
 #include "contract.h"
 
 namespace relume::upscaler {
