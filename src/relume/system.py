@@ -12,8 +12,6 @@ from pathlib import Path, PurePosixPath
 
 from relume.limits import MAX_THREADS
 
-# How many cores this process may use.
-
 
 def _words(path: Path) -> list[str]:
     try:
@@ -108,9 +106,14 @@ def torch_builds() -> set[str]:
     return {*_DRIVERS, "mps"}  # only an import can tell
 
 
+def _may_have_gpu() -> bool:
+    found = drivers()
+    return bool(found and found & torch_builds())
+
+
 def find_gpu() -> str | None:
     """Its PyTorch device: "cuda" (also for ROCm), "xpu" or "mps"."""
-    if sys.modules.get("torch") is None and not ((found := drivers()) and found & torch_builds()):
+    if sys.modules.get("torch") is None and not _may_have_gpu():
         return None
     import torch
 

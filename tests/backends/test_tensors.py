@@ -30,7 +30,7 @@ def as_tensors(guides):
 def on_arrays():
     """The torch engine, with the per-pixel work in NumPy and OpenCV."""
     renderer = Renderer(MODEL, threads=1, backend="native")
-    renderer._pixels = PixelPasses(create_engine(MODEL, backend="torch", threads=1))
+    renderer._passes = PixelPasses(create_engine(MODEL, backend="torch", threads=1))
     return renderer
 
 

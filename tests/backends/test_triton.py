@@ -19,7 +19,10 @@ from relume.backends.base import FrameInputs
 from relume.backends.passes import PixelPasses, make_input
 from relume.backends.torch.renderer import nearest_e4m3, round_e4m3
 from relume.backends.triton import check
-from relume.backends.triton.kernels import arithmetic, ends, lanes, pixels
+from relume.backends.triton.kernels import arithmetic
+from relume.backends.triton.kernels.blocks import window_tokens, write_head
+from relume.backends.triton.kernels.inputs import frame_input
+from relume.backends.triton.kernels.passes import apply_edit
 from relume.backends.triton.launch import TESTED
 from relume.backends.triton.passes import TritonPasses
 from relume.backends.triton.program import Buffers, frame_source
@@ -56,7 +59,7 @@ def worst_block(monkeypatch, layout, field, precision="float"):
     model = extreme(stand_in(layout))
     engine = engine_for(model, precision)
     with engine.context.working("a test"):
-        given = check.trial_lanes(field, "cpu")
+        given = check.trial_input(field, "cpu")
         return np.max([error for error, _ in check.block_errors(engine, model, given)])
 
 
@@ -147,7 +150,7 @@ def test_a_whole_network_at_changing_sizes():
 @triton.jit
 def _lanes(out, frame, width, height, key, switches):
     slots = tl.arange(0, 64)
-    made = lanes.frame_lanes(frame, width, height, key, switches, slots % 8, slots // 8, slots < 64)
+    made = frame_input(frame, width, height, key, switches, slots % 8, slots // 8, slots < 64)
     tl.store(out + slots[:, None] * 16 + tl.arange(0, 16)[None, :], made)
 
 
@@ -237,10 +240,10 @@ def test_a_stream_of_tensors(monkeypatch, widest):
 
 @triton.jit
 def _addresses(level, head, columns, rows):
-    x, y, inside = ends.window_tokens(columns, rows, 0, 0)
+    x, y, inside = window_tokens(columns, rows, 0, 0)
     n = tl.arange(0, 32)
     arithmetic.write(level, y * columns + x, inside, n, 32, tl.full((64, 32), 0, tl.uint8))
-    ends.write_head(head, tl.full((64, 16), 0.0, tl.float32), x, y, inside, columns, 2)
+    write_head(head, tl.full((64, 16), 0.0, tl.float32), x, y, inside, columns, 2)
 
 
 def test_addresses_pass_two_to_the_31(monkeypatch):
@@ -265,7 +268,7 @@ def test_addresses_pass_two_to_the_31(monkeypatch):
 
     monkeypatch.setattr(interpreter_builder, "create_masked_load", zeros)
     last_program(2 * side**2 * 4 // 512 - 1)
-    pixels.apply_edit[(1,)](memory, memory, memory, None, memory, 2 * side**2, 1.0, 4, 1, 512)
+    apply_edit[(1,)](memory, memory, memory, None, memory, 2 * side**2, 1.0, 4, 1, 512)
     assert ends_at[-1] == (2 * side**2 * 4 - 1) * 4
     assert min(ends_at) > 2**31
 

@@ -114,7 +114,7 @@ class Cuda:
 def cuda(monkeypatch, tmp_path):
     interpreted.correct(monkeypatch)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(check, "trial_field", lambda _: Size(8, 8))
+    monkeypatch.setattr(check, "trial_size", lambda _: Size(8, 8))
     monkeypatch.setattr(engine, "_TUNED_AT", Size(8, 8))
     return Cuda(monkeypatch)
 
@@ -133,7 +133,7 @@ def test_frames_after_the_first_are_replayed(cuda):
 def test_auto_checks_triton_once(cuda, caplog):
     renderer = Renderer(MODEL, threads=1)
     assert (renderer.engine.backend, renderer.engine.device) == ("triton", "cuda")
-    assert type(renderer._pixels) is passes.TritonPasses
+    assert type(renderer._passes) is passes.TritonPasses
     assert cuda.replays == 2 and not caplog.text
     cuda.launched.clear()
     assert Renderer(MODEL, threads=1).engine.backend == "triton"
@@ -174,7 +174,7 @@ def test_auto_falls_back_when_a_graph_replays_nothing(cuda, monkeypatch, caplog)
 def test_auto_leaves_wrong_pixel_kernels_to_pytorch(cuda, monkeypatch, caplog):
     monkeypatch.setattr(check, "check", lambda *_: None)
     monkeypatch.setattr(passes.TritonPasses, "reproject", lambda _, history, __: history)
-    assert type(Renderer(MODEL, threads=1)._pixels).__name__ == "TensorPasses"
+    assert type(Renderer(MODEL, threads=1)._passes).__name__ == "TensorPasses"
     assert "The step reproject is" in caplog.text
 
 

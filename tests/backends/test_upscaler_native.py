@@ -62,9 +62,9 @@ def test_a_stream_goes_on_from_either_engines_state():
     model, frames, want = model_of(SHORT), list(clip(SHORT)), fresh_frames(SHORT)
 
     def last_frame(first, second):
-        assert first.export_state() is None
+        assert first.state_dict() is None
         run(first, SHORT, frames[:2])
-        second.import_state(first.export_state())
+        second.load_state_dict(first.state_dict())
         return run(second, SHORT, frames[2:])
 
     assert np.array_equal(last_frame(engine_on(BEST, model), engine_on(BEST, model)), want[2:])

@@ -110,6 +110,6 @@ def check_wild_values(isa, hdr):
             np.where(rng.random(a.shape) < share, rng.choice(wild, a.shape), a) for a in arrays
         ]
         assert np.isfinite(engine.step(*arrays, jitter, size=case.size, hdr=hdr, reset=False)).all()
-    assert all(np.isfinite(values).all() for values in engine.export_state().values())
+    assert all(np.isfinite(values).all() for values in engine.state_dict().values())
     [want] = run(engine_on(isa, model_of(case)), case, frames[:1])
     assert np.array_equal(engine.step(*frames[0], size=case.size, hdr=hdr, reset=True), want)

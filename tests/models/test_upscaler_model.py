@@ -54,11 +54,11 @@ def test_the_reference_follows_the_formulas(options, hdr, before):
     for _ in range(before):
         engine.step(*noise(rng, hdr), size=size, hdr=hdr, reset=False)
     frame = noise(rng, hdr)
-    want, state = upscaler_oracle.frame(model.weights(), engine.export_state(), *frame, size, hdr)
+    want, state = upscaler_oracle.frame(model.weights(), engine.state_dict(), *frame, size, hdr)
     got = engine.step(*frame, size=size, hdr=hdr, reset=False)
     np.testing.assert_allclose(got, want, rtol=2e-3, atol=2e-4)
     for name, picture in state.items():
-        np.testing.assert_allclose(engine.export_state()[name], picture, atol=2e-4, err_msg=name)
+        np.testing.assert_allclose(engine.state_dict()[name], picture, atol=2e-4, err_msg=name)
 
 
 @pytest.mark.parametrize("change", [{"reset": True}, {"size": (48, 48)}, {"hdr": True}])

@@ -287,13 +287,13 @@ def test_a_higher_scale_lays_the_shrunken_edit_over_the_frame():
 @pytest.mark.parametrize("scale", [0.5, 2])
 def test_the_history_follows_motion_at_the_working_size(monkeypatch, scale):
     renderer, seen = Renderer(MODEL), []
-    reproject = renderer._pixels.reproject
+    reproject = renderer._passes.reproject
 
     def spy(history, motion):
         seen.append((history.shape[:2], np.median(motion, (0, 1)).tolist()))
         return reproject(history, motion)
 
-    monkeypatch.setattr(renderer._pixels, "reproject", spy)
+    monkeypatch.setattr(renderer._passes, "reproject", spy)
     wide = scenery(200, 128)
     for shift, motion in [(0, None), (4, "estimate"), (8, np.tile([4, 0], (128, 160, 1)))]:
         frame = wide[:, shift : shift + 160]

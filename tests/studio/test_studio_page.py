@@ -15,7 +15,7 @@ from support import scenery, small_model
 import relume
 from relume.cli import app
 from relume.models import store
-from relume.models.renderer.model import ALL_CONTROLS
+from relume.models.base import ALL_CONTROLS
 
 pytestmark = pytest.mark.xdist_group("studio page")
 expect.set_options(timeout=1000 * PATIENCE)

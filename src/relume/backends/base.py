@@ -28,9 +28,6 @@ EXACT_PRECISIONS = ("exact", "exact-blackwell")  # as an RTX 40 sums, and as an 
 BF16_RATE, FP32_RATE, SLOW_RATE, GPU_RATE = 150e9, 50e9, 5e9, 5e12
 
 
-# What every engine offers, and what it is given.
-
-
 @contextlib.contextmanager
 def enough_memory(subject: str, cure: str) -> Iterator[None]:
     try:
@@ -43,7 +40,7 @@ def enough_memory(subject: str, cure: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class FrameInputs:
-    """All that one frame's lanes are made from. Arrays are contiguous float32, of its size."""
+    """What a frame's input channels are made from. Arrays are contiguous float32 of its size."""
 
     colour: Array  # [H, W, 3] in 0..1
     history: Array | None = None  # [H, W, 3], reprojected
@@ -60,6 +57,12 @@ class FrameInputs:
     @property
     def size(self) -> Size:
         return Size(self.colour.shape[1], self.colour.shape[0])
+
+
+@dataclass(frozen=True)
+class Motion:
+    vectors: Array  # [H, W, 2] pixels, previous minus current
+    confidence: Array | None  # [H, W] in 0..1; None is full
 
 
 class EngineInfo:
@@ -112,7 +115,7 @@ class Engine(RenderEngine):
         self.works_at_full_size = model.layout.field == "nvidia" or precision in EXACT_PRECISIONS
 
     def run(self, lanes: Array) -> Array:
-        """From the lanes of a padded field, [Fh, Fw, 16], to its head, [Fh, Fw, 4] float32."""
+        """From a padded frame's input channels, [Fh, Fw, 16], to float32 [Fh, Fw, 4]."""
         lanes = np.asarray(lanes)
         if lanes.ndim != 3 or lanes.shape[2] != INPUT_CHANNELS or lanes.dtype.kind != "f":
             raise RelumeError(
@@ -121,11 +124,11 @@ class Engine(RenderEngine):
                 "relume.Renderer."
             )
         plan = make_plan(self.layout, Size(lanes.shape[1], lanes.shape[0]))
-        with enough_memory(f"a {plan.size} field", "Scale the frame down"):
+        with enough_memory(f"a {plan.size} input", "Scale the frame down"):
             return self._run(plan, np.ascontiguousarray(lanes, np.float32))
 
     @abc.abstractmethod
-    def _run(self, plan: Plan, lanes: Array) -> Array: ...
+    def _run(self, plan: Plan, net_input: Array) -> Array: ...
 
     def plan_for(self, frame: Size) -> Plan:
         return make_plan(self.layout, padded_size(self.layout, frame))
@@ -140,9 +143,6 @@ class Engine(RenderEngine):
         from relume.backends.cpu.renderer import peak_bytes  # a GPU needs no compiled module
 
         return peak_bytes(self.plan_for(size), size, self.precision, history=history)
-
-
-# What every engine of the upscaler does.
 
 
 class UpscalerEngine(EngineInfo, abc.ABC):
@@ -173,7 +173,7 @@ class UpscalerEngine(EngineInfo, abc.ABC):
         """
 
     @abc.abstractmethod
-    def export_state(self) -> dict[str, Array] | None:
+    def state_dict(self) -> dict[str, Array] | None:
         """Copies of all that the next step reads, in float32. None before the first step.
 
         `history` [Hc, Wc, 3], `reduced` [Hc / 2, Wc / 2, 3] rounded up, `features` [h, w, 4],
@@ -182,29 +182,26 @@ class UpscalerEngine(EngineInfo, abc.ABC):
         """
 
     @abc.abstractmethod
-    def import_state(self, state: Mapping[str, Array] | None) -> None:
-        """Go on from where any engine's `export_state` left off."""
-
-
-# Where an engine that works on NumPy arrays keeps its frames.
+    def load_state_dict(self, state: Mapping[str, Array] | None) -> None:
+        """Go on from where any engine's `state_dict` left off."""
 
 
 class CpuContext:
-    """The counterpart of `torch.device.DeviceContext`, with nothing to wait for."""
+    """`DeviceContext` for an engine that works on NumPy arrays, with nothing to wait for."""
 
     def working(self, subject: str) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def upload(self, picture: AnyArray) -> Array:
-        return to_numpy(picture)
+    def upload(self, image: AnyArray) -> Array:
+        return to_numpy(image)
 
-    def download(self, picture: Array) -> Callable[[], Array]:
-        return lambda: picture
+    def download(self, image: Array) -> Callable[[], Array]:
+        return lambda: image
 
-    def hand_over(self, picture: Array, to: Any) -> AnyArray:
+    def hand_over(self, image: Array, to: Any) -> AnyArray:
         import torch
 
-        return torch.from_numpy(picture).to(to)
+        return torch.from_numpy(image).to(to)
 
 
 # Large arrays whose memory is used again, so that a stream of frames allocates nothing.

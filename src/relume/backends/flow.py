@@ -1,32 +1,25 @@
-"""Motion for video that comes without any: optical flow, its confidence, and cuts.
+"""Optical flow (DIS: Kroeger et al., 2016), its confidence, and the tests for a scene cut.
 
-The flow is found on small pictures, since at full quality it costs half as much as the network.
+The flow is found on small images, since at full quality it costs half as much as the network.
 Whether to trust it is decided at full size, where a flow that missed fine detail shows.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import cv2
 import numpy as np
 
 from relume.arrays import LUMA, Array
-from relume.backends.base import BufferPool
+from relume.backends.base import BufferPool, Motion
 
 _MEAN = np.full((1, 3), 1 / 3, np.float32)
-# By the shorter side. The flow is good to about a twentieth of a pixel of the small picture.
+# By the shorter side. The flow is good to about a twentieth of a pixel of the small image.
 _SIDES, _SHRINKS = (128, 384, 720, 1080), (1, 3, 3, 4)
-_LEAST_SIDE = 64  # DIS refuses smaller pictures, and can crash on thin ones
+_LEAST_SIDE = 64  # DIS refuses smaller images, and can crash on thin ones
 _ALIKE, _UNLIKE = 0.03, 0.12  # differences of colour at which confidence is 1 and 0
 _MARGIN = np.ones((7, 7), np.uint8)  # around what is not trusted
-_CUT = 0.3
-_SAMPLED = np.s_[::5]  # the rows that stand for a picture in a mean
-
-
-@dataclass(frozen=True)
-class Motion:
-    vectors: Array  # [H, W, 2] pixels, previous minus current
-    confidence: Array | None  # [H, W] in 0..1; None is full
+CUT = 0.3  # the mean difference between two frames above which there may be a cut
+SAMPLED_ROWS = np.s_[::5]  # the rows that stand for an image in a mean
 
 
 def _luma(colour: Array, out: Array | None = None) -> Array:
@@ -44,8 +37,8 @@ def _sources(vectors: Array) -> tuple[Array, Array]:
     return x, vectors[..., 1] + np.arange(height, dtype=np.float32)[:, None]
 
 
-def _read(picture: Array, x: Array, y: Array) -> Array:
-    return cv2.remap(picture, x, y, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
+def _read(image: Array, x: Array, y: Array) -> Array:
+    return cv2.remap(image, x, y, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
 
 
 def agreement(back: Array, forth: Array) -> Array:
@@ -64,7 +57,7 @@ def mismatch_of(previous: Array, current: Array, vectors: Array, out: Array) -> 
 
 
 class _Flow:
-    """DIS flow between 8-bit pictures, worked out at 2**-finest of their size."""
+    """DIS flow between 8-bit images, worked out at 2**-finest of their size."""
 
     def __init__(self, finest: int) -> None:
         self._dis = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_FAST)
@@ -125,10 +118,10 @@ class Estimator:
         vectors = cv2.resize(back, (width, height), self._vectors.empty((height, width, 2)))
         mismatch = self._planes.empty((height, width))
         self._mismatch(previous, current, vectors, mismatch)
-        error = mismatch[_SAMPLED].mean()
+        error = mismatch[SAMPLED_ROWS].mean()
         confidence = self.confidence(mismatch, agreed)
-        trusted = (confidence[_SAMPLED] > 0.5).mean()
-        if (trusted < 0.5 and error > _CUT) or (trusted < 0.15 and error > _UNLIKE):
+        trusted = (confidence[SAMPLED_ROWS] > 0.5).mean()
+        if (trusted < 0.5 and error > CUT) or (trusted < 0.15 and error > _UNLIKE):
             return None
         return Motion(vectors, confidence)
 
@@ -139,5 +132,24 @@ def estimate(previous: Array, current: Array) -> Motion | None:
 
 def supplied(previous: Array, current: Array, vectors: Array) -> Motion | None:
     """True motion is trusted in full, unless there is a cut."""
-    before, now = _luma(previous[_SAMPLED]), _luma(current[_SAMPLED])
-    return None if cv2.norm(before, now, cv2.NORM_L1) > _CUT * now.size else Motion(vectors, None)
+    before, now = _luma(previous[SAMPLED_ROWS]), _luma(current[SAMPLED_ROWS])
+    return None if cv2.norm(before, now, cv2.NORM_L1) > CUT * now.size else Motion(vectors, None)
+
+
+def differs_after_motion(previous: Array, current: Array, vectors: Array) -> bool:
+    """A stricter test for a cut than `supplied`'s: whether true motion leaves a large error."""
+    rows = previous[SAMPLED_ROWS], current[SAMPLED_ROWS]
+    change = cv2.norm(*rows, cv2.NORM_L1) / rows[1].size
+    # Aliased detail differs from frame to frame, so at full size it takes a large error.
+    for shrink, limit in ((1, CUT), (4, _UNLIKE)):
+        if change > limit:
+            size = [max(side // shrink, 1) for side in current.shape[1::-1]]
+            before, now, steps = (
+                cv2.resize(image, size, interpolation=cv2.INTER_AREA)
+                for image in (previous, current, vectors / shrink)
+            )
+            errors = np.empty(size[::-1], np.float32)
+            mismatch_of(before, now, steps, errors)
+            if errors.mean() > limit:
+                return True
+    return False

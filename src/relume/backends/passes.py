@@ -1,8 +1,8 @@
-"""The renderer's per-pixel passes, on arrays or tensors. Each fast back end has a twin."""
+"""The renderer's per-pixel passes, on arrays or tensors. Each fast back end has its own."""
 
 import itertools
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,17 +18,13 @@ from relume.arrays import (
     take_lines,
     white_of,
 )
-from relume.backends.base import Engine, FrameInputs
+from relume.backends.base import Engine, FrameInputs, Motion
 from relume.geometry import Size
 from relume.models.renderer.layout import INPUT_CHANNELS
 from relume.models.renderer.plan import padded_size
 from relume.resample import bilinear
 
-if TYPE_CHECKING:
-    from relume.backends.flow import Motion
-
-
-# Gaussian noise from a hash of the field position and the frame counter.
+# Gaussian noise from a hash of the position and the frame counter.
 
 _WORD = 0xFFFFFFFF  # PyTorch has no arithmetic on uint32, so there the low half of int64 stands in
 
@@ -61,7 +57,7 @@ def gaussian_noise(x: AnyArray, y: AnyArray, counter: int) -> AnyArray:
     return astype(xp.stack(values, -1), "float16")
 
 
-# The network's 16 input lanes, as an array or a tensor. Fast engines make them by windows.
+# The network's 16 input channels, as an array or a tensor. Fast engines make them by windows.
 
 NOISE, COLOUR, HISTORY = slice(0, 3), slice(4, 7), slice(7, 10)
 ONE, STYLE, TONE, STRUCTURE = 3, 10, 11, 12
@@ -89,37 +85,37 @@ def _mask_blend(mode: int, strength: float, masked: AnyArray) -> AnyArray:
     return masked.clip(max=strength) if mode == 2 else masked.clip(min=strength)
 
 
-def make_input(frame: FrameInputs, field: Size) -> AnyArray:
+def make_input(frame: FrameInputs, padded: Size) -> AnyArray:
     """[Fh, Fw, 16] float32, each value a half, where the frame's colour is."""
     (width, height), xp, device = frame.size, namespace(frame.colour), frame.colour.device
-    lanes = xp.zeros((height, width, INPUT_CHANNELS), dtype=xp.float32, device=device)
-    lanes[..., ONE], lanes[..., AUTO_MASK] = 1, -1
-    lanes[..., COLOUR] = history = colour = centre(frame.colour)
+    net_input = xp.zeros((height, width, INPUT_CHANNELS), dtype=xp.float32, device=device)
+    net_input[..., ONE], net_input[..., AUTO_MASK] = 1, -1
+    net_input[..., COLOUR] = history = colour = centre(frame.colour)
     if frame.history is not None:
         history = centre(frame.history)
         if frame.confidence is not None:
             history = _half(colour + frame.confidence[..., None] * (history - colour))
-    lanes[..., HISTORY] = history
+    net_input[..., HISTORY] = history
     mask = xp.ones((1, 3), dtype=xp.float32, device=device) if frame.mask is None else frame.mask
-    lanes[..., TONE] = _half(float(frame.tone) * mask[..., 1])
-    lanes[..., STYLE] = frame.style / 128
+    net_input[..., TONE] = _half(float(frame.tone) * mask[..., 1])
+    net_input[..., STYLE] = frame.style / 128
     structure = float(frame.structure) * mask[..., 2]
     if frame.auto_mask and (frame.mask is None or frame.mask_blend):
-        lanes[..., STRUCTURE] = 1
+        net_input[..., STRUCTURE] = 1
         skin = frame.skin if frame.skin >= 0 else frame.structure
-        for lane, strength in enumerate((float(skin), float(frame.structure)), AUTO_MASK.start):
+        for channel, strength in enumerate((float(skin), float(frame.structure)), AUTO_MASK.start):
             if frame.mask is None:
-                lanes[..., lane] = _half(strength * mask[..., 2])
+                net_input[..., channel] = _half(strength * mask[..., 2])
             else:
-                lanes[..., lane] = _half(_mask_blend(frame.mask_blend, strength, structure))
+                net_input[..., channel] = _half(_mask_blend(frame.mask_blend, strength, structure))
     else:
-        lanes[..., STRUCTURE] = _half(structure)
-    for axis, length, padded in ((1, width, field.width), (0, height, field.height)):
-        if padded != length:
-            lanes = take_lines(lanes, mirror(length, padded), axis)
-    x, y = (xp.arange(side, device=device) for side in field)
-    lanes[..., NOISE] = gaussian_noise(x[None], y[:, None], frame.counter)
-    return lanes
+        net_input[..., STRUCTURE] = _half(structure)
+    for axis, length, wanted in ((1, width, padded.width), (0, height, padded.height)):
+        if wanted != length:
+            net_input = take_lines(net_input, mirror(length, wanted), axis)
+    x, y = (xp.arange(side, device=device) for side in padded)
+    net_input[..., NOISE] = gaussian_noise(x[None], y[:, None], frame.counter)
+    return net_input
 
 
 # Enlarging an edit along the frame's edges, on arrays or tensors.
@@ -129,7 +125,7 @@ def make_input(frame: FrameInputs, field: Size) -> AnyArray:
 # frame's own colours. Unlike in the paper, each passes through its own pixel and is not averaged
 # with its neighbours, so the edit is not smoothed.
 #
-# `native/guided.cpp` and the Triton kernels are its twins.
+# `native/renderer/guided_filter.cpp` and the Triton kernels do the same.
 
 
 class GuidedFilter(NamedTuple):
@@ -144,10 +140,10 @@ GUIDED_FILTER = GuidedFilter()
 _WINDOW = {-1: 0.25, 0: 0.5, 1: 0.25}
 
 
-def _shifted(picture: AnyArray, step: int, axis: int, repeats: bool) -> AnyArray:
-    length = picture.shape[axis]
+def _shifted(image: AnyArray, step: int, axis: int, repeats: bool) -> AnyArray:
+    length = image.shape[axis]
     places = np.arange(length) + step
-    return take_lines(picture, places % length if repeats else places.clip(0, length - 1), axis)
+    return take_lines(image, places % length if repeats else places.clip(0, length - 1), axis)
 
 
 def _slopes(edit: AnyArray, small: AnyArray, repeats: bool) -> list[AnyArray]:
@@ -185,9 +181,6 @@ def guided_upsample(
     return total
 
 
-# The per-pixel work around the network, on arrays or tensors. Each fast engine has a twin.
-
-
 def catmull_rom_weights(f: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray, AnyArray]:
     alpha = -f / 2 + f**2 - f**3 / 2
     beta = 1 - 2.5 * f**2 + 1.5 * f**3
@@ -203,19 +196,17 @@ def _taps(position: AnyArray, length: int) -> list[tuple[AnyArray, AnyArray]]:
     return [(at.clip(0, length - 1), weight[..., None]) for at, weight in taps]
 
 
-def _bilinear(picture: AnyArray, x: AnyArray, y: AnyArray) -> AnyArray:
-    height, width = picture.shape[:2]
+def _bilinear(image: AnyArray, x: AnyArray, y: AnyArray) -> AnyArray:
+    height, width = image.shape[:2]
     left, top = astype(x, "int64"), astype(y, "int64")
     right, bottom = (left + 1).clip(max=width - 1), (top + 1).clip(max=height - 1)
     across, down = (x - left)[..., None], (y - top)[..., None]
-    upper, lower = (
-        picture[r, left] * (1 - across) + picture[r, right] * across for r in (top, bottom)
-    )
+    upper, lower = (image[r, left] * (1 - across) + image[r, right] * across for r in (top, bottom))
     return upper * (1 - down) + lower * down
 
 
 class PixelPasses:
-    """One frame's steps, in order. Pictures are [H, W, 3] float32 unless called `frame`."""
+    """One frame's steps, in order. Images are [H, W, 3] float32 unless called `frame`."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
@@ -225,11 +216,11 @@ class PixelPasses:
         colour = astype(frame[..., :3], "float32") / white_of(frame)
         return namespace(frame).nan_to_num(colour).clip(0, 1)
 
-    def watch(self, colour: AnyArray) -> AnyArray:
+    def keep_input(self, colour: AnyArray) -> AnyArray:
         """What to keep of a frame, to compare with the next."""
         return colour
 
-    def estimate_motion(self, previous: AnyArray, current: AnyArray) -> "Motion | None":
+    def estimate_motion(self, previous: AnyArray, current: AnyArray) -> Motion | None:
         """By optical flow, or None if there is a cut."""
         from relume.backends import flow  # OpenCV is slow to import, and stills do without it
 
@@ -237,7 +228,7 @@ class PixelPasses:
 
     def supplied_motion(
         self, previous: AnyArray, current: AnyArray, vectors: AnyArray
-    ) -> "Motion | None":
+    ) -> Motion | None:
         """The caller's own, or None if there is a cut."""
         from relume.backends import flow
 
@@ -263,7 +254,7 @@ class PixelPasses:
         return self.engine.run(make_input(inputs, padded_size(self.engine.layout, inputs.size)))
 
     def blend_history(self, inputs: FrameInputs, head: AnyArray, blend_scale: float) -> AnyArray:
-        """The neural picture, which is also the next frame's history."""
+        """The predicted image, which is also the next frame's history."""
         head = head[: inputs.size.height, : inputs.size.width]
         fresh = (inputs.colour + head[..., :3] / 4).clip(0, 1)
         if inputs.history is None:
@@ -280,11 +271,11 @@ class PixelPasses:
         return guided_upsample(edit, small, colour, repeats=repeats)
 
     def apply_edit(
-        self, frame: AnyArray, inputs: FrameInputs, neural: AnyArray, intensity: float
+        self, frame: AnyArray, inputs: FrameInputs, predicted: AnyArray, intensity: float
     ) -> AnyArray:
         """`frame` with the edit added, so that alpha and values outside 0..1 survive."""
         weight = intensity if inputs.mask is None else intensity * inputs.mask[..., :1]
-        edited = (inputs.colour + weight * (neural - inputs.colour)).clip(0, 1)
+        edited = (inputs.colour + weight * (predicted - inputs.colour)).clip(0, 1)
         result = copy_of(frame)
         if dtype_name(frame) == "float32":
             result[..., :3] += edited - inputs.colour

@@ -22,8 +22,6 @@ if TYPE_CHECKING:
     import torch
 
 
-# Which engine runs: the best that the request allows and that works here.
-
 _log = logging.getLogger("relume")
 
 
@@ -126,8 +124,6 @@ def best_engine(
     return _build(model, precision, threads, *options[-1])
 
 
-# Engines run the network. `create_engine` chooses one.
-
 _BACKENDS = ("auto", "native", "torch", "triton")
 _NATIVE_PRECISIONS = ("int8", *EXACT_PRECISIONS)
 
@@ -214,9 +210,6 @@ def create_upscaler_engine(
     from relume.backends.torch.engine import TorchUpscalerEngine
 
     return TorchUpscalerEngine(model, threads, "cpu" if device == "auto" else device)
-
-
-# Any model as a PyTorch module.
 
 
 def to_module(model: ModelSource = "default", *, precision: str | None = None) -> "torch.nn.Module":

@@ -113,10 +113,10 @@ class Value:
         return self.op("Shape", start=axis, end=axis + 1)
 
 
-# The network in standard ONNX operators, for a field of any size.
+# The network in standard ONNX operators, for an input of any size.
 #
 # It computes what `backends/torch/` does, arranged so that runtimes make few passes over memory.
-# Letters in shapes: B pictures of H x W tokens with C channels; N groups of T tokens; A heads of D.
+# Letters in shapes: B images of H x W tokens with C channels; N groups of T tokens; A heads of D.
 
 Grid = tuple[Value, Value]  # tokens down and across
 
@@ -244,16 +244,16 @@ class _Step:
         return x
 
 
-def head_of(lanes: Value, model: RendererModel, precision: Precision) -> Value:
-    """Lanes [B, Fh, Fw, 16] to head values [B, Fh, Fw, 4]."""
-    grids = [(lanes.side(1) / [model.layout.patch], lanes.side(2) / [model.layout.patch])]
+def head_of(net_input: Value, model: RendererModel, precision: Precision) -> Value:
+    """Input channels [B, Fh, Fw, 16] to head values [B, Fh, Fw, 4]."""
+    grids = [(net_input.side(1) / [model.layout.patch], net_input.side(2) / [model.layout.patch])]
     for _ in model.layout.levels:
         height, width = (_multiples(side, 8) * [4] for side in grids[-1])
         grids.append((height, width))
-    x = lanes
+    x = net_input
     skips: dict[int, Value] = {}
     for block in blocks_of(model.layout):
-        lanes.graph.scope = f"block{block.index}"
+        net_input.graph.scope = f"block{block.index}"
         weights = model.block_weights(block, precision)
         step = _Step(block, weights, precision == "fp8", grids[block.level])
         z = step.run(x, None if block.skip is None else skips.pop(block.skip))
@@ -279,17 +279,17 @@ def to_onnx(model: RendererModel, precision: Precision) -> bytes:
             f"{model.name} has {count:,} parameters, and one ONNX file holds "
             f"{_MAX_PARAMETERS:,}. Convert a smaller model."
         )
-    lanes, head = (
+    net_input, head = (
         helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", "height", "width", count])
         for name, count in (("lanes", INPUT_CHANNELS), ("head", HEAD_VALUES))
     )
     proto = helper.make_model(
-        helper.make_graph([], model.name or "relume", [lanes], [head]),
+        helper.make_graph([], model.name or "relume", [net_input], [head]),
         producer_name="Relume",
         ir_version=_IR_VERSION,
         opset_imports=[helper.make_opsetid("", _OPSET)],
     )
-    result = head_of(Value(Graph(proto.graph), lanes.name), model, precision)
+    result = head_of(Value(Graph(proto.graph), net_input.name), model, precision)
     proto.graph.node.append(helper.make_node("Identity", [result.name], [head.name]))
     metadata = {key: text for key, text in model.metadata().items() if key != "unread"}
     helper.set_model_props(proto, metadata | {"precision": precision})

@@ -36,14 +36,14 @@ def _wanted(model: RendererModel, blocks: Iterable[int] | None) -> set[int]:
     return set(chosen)
 
 
-def _walk(engine: Engine, lanes: Array) -> Iterator[tuple[Block, Array]]:
+def _walk(engine: Engine, net_input: Array) -> Iterator[tuple[Block, Array]]:
     if engine.precision in EXACT_PRECISIONS:
-        steps = cast("ExactEngine", engine).walk(lanes)
+        steps = cast("ExactEngine", engine).walk(net_input)
         return ((block, e4m3.widen(codes)) for block, codes, _ in steps)
     import torch
 
     network = cast("TorchEngine", engine).network.requires_grad_(False)
-    return ((block, z[0].numpy()) for block, z, _ in network.walk(torch.tensor(lanes)[None]))
+    return ((block, z[0].numpy()) for block, z, _ in network.walk(torch.tensor(net_input)[None]))
 
 
 def block_outputs(
@@ -60,7 +60,7 @@ def block_outputs(
     blocks: which to keep; all by default. The network runs only as far as the last of them.
     controls: only `seed` and those that the network sees apply.
     precision: `float` and `fp8` run on the reference, which needs the `torch` extra.
-    padding: keep the tokens of the whole padded field, and not only those that cover the frame.
+    padding: keep the tokens of the whole padded input, and not only those that cover the frame.
     """
     frame, model = to_numpy(checked_frame(frame)), as_renderer(model)
     wanted, size = _wanted(model, blocks), size_of(frame)
@@ -73,8 +73,8 @@ def block_outputs(
     backend = "native" if exact else "torch"
     engine = create_engine(model, backend=backend, device="cpu", precision=precision)
     colour = (ExactPasses if exact else PixelPasses)(engine).to_colour(frame)
-    steering = conditioning_for(controls, model.controls, masked=False)
-    inputs = FrameInputs(colour, counter=controls.seed, **steering._asdict())
+    conditioning = conditioning_for(controls, model.controls, masked=False)
+    inputs = FrameInputs(colour, counter=controls.seed, **conditioning._asdict())
     outputs = {}
     for block, output in _walk(engine, make_input(inputs, padded_size(model.layout, size))):
         if block.index in wanted:

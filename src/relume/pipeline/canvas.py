@@ -18,7 +18,7 @@ _FADE = 16  # pixels on each side of an edge
 
 
 def fold_margin(edit: AnyArray) -> AnyArray:
-    """From the edit of a padded picture, [H, W, 3], to an edit that repeats.
+    """From the edit of a padded image, [H, W, 3], to an edit that repeats.
 
     Noise and the grid of windows do not repeat, so the margin holds a second, slightly different
     edit for the pixels near each edge. Fading between the two leaves no step at the edge.
@@ -125,15 +125,15 @@ class Canvas:
         return self.pad(shares)
 
     def scale_motion(self, vectors: AnyArray) -> AnyArray:
-        """Motion of either size, in pixels of the scaled picture."""
+        """Motion of either size, in pixels of the scaled image."""
         if size_of(vectors) == self.scaled:
             return vectors
         factors = as_like(vectors, np.divide(self.scaled, self.source).astype(np.float32))
         return resample.bilinear(vectors.clip(-1e20, 1e20), self.scaled) * factors
 
-    def unpad(self, picture: AnyArray) -> AnyArray:
+    def unpad(self, image: AnyArray) -> AnyArray:
         inner = slice(WRAP_MARGIN, -WRAP_MARGIN)
-        return contiguous(picture[inner, inner]) if self.repeats else picture
+        return contiguous(image[inner, inner]) if self.repeats else image
 
     def fold(self, edit: AnyArray) -> AnyArray:
         return fold_margin(edit) if self.repeats else edit

@@ -39,7 +39,7 @@ _MOST_MOTION_SCALE = 1_000_000
 
 @dataclass(frozen=True, kw_only=True)
 class Controls:
-    """How to change a picture. docs/controls.md says more of each.
+    """How to change an image. docs/controls.md says more of each.
 
     intensity, 0 to 2: scales the finished edit. 0 returns the input.
     tone, 0 to 2: broad light and shade. Like the next, it is meant for 0 to 1.
@@ -56,12 +56,12 @@ class Controls:
     passes, 1 to 10: run again on the result.
     wrap: the frame repeats, and its edges must still join.
     seed: offsets the counter that seeds the noise.
-    ui_correction: False ignores the `ui` and `backbuffer` pictures.
+    ui_correction: False ignores the `ui` and `backbuffer` images.
     enabled: False returns the input and drops the history.
     reset: start afresh at every frame.
     motion_scale: multiplies supplied motion, across and down.
     rect: left, top, width and height of the part to render. A size of 0 reaches to the edge.
-    mask_rect, motion_rect, ui_rect: the part of that picture to stretch over the part rendered.
+    mask_rect, motion_rect, ui_rect: the part of that image to stretch over the part rendered.
     """
 
     intensity: float = 1.0

@@ -93,24 +93,24 @@ def checked_plane(name: str, plane: AnyArray) -> AnyArray:
     return plane.reshape(plane.shape[:2])
 
 
-def _with_channels(name: str, picture: AnyArray) -> AnyArray:
+def _with_channels(name: str, image: AnyArray) -> AnyArray:
     if not (
-        _is_picture(picture, *WHITES, "float", "bfloat", "bool")
-        and picture.ndim >= 2
-        and picture.shape[2:] in ((), (1,), (3,), (4,))
+        _is_picture(image, *WHITES, "float", "bfloat", "bool")
+        and image.ndim >= 2
+        and image.shape[2:] in ((), (1,), (3,), (4,))
     ):
         raise RelumeError(
-            f"The {name} is {_describe(picture)}. Give an array of shape [height, width], with "
+            f"The {name} is {_describe(image)}. Give an array of shape [height, width], with "
             "1, 3 or 4 channels, that is bool, uint8, uint16, or float in 0..1."
         )
-    check_size(f"The {name}", picture.shape[1], picture.shape[0])
-    return namespace(picture).atleast_3d(picture)
+    check_size(f"The {name}", image.shape[1], image.shape[0])
+    return namespace(image).atleast_3d(image)
 
 
-def _shares(name: str, picture: AnyArray) -> AnyArray:
-    shares = astype(picture, "float32")
-    if white_of(picture) != 1:
-        shares /= white_of(picture)
+def _shares(name: str, image: AnyArray) -> AnyArray:
+    shares = astype(image, "float32")
+    if white_of(image) != 1:
+        shares /= white_of(image)
     elif not (shares.min() >= 0) & (shares.max() <= 1):
         raise RelumeError(f"The {name} has values outside 0..1. Scale or clip it to that range.")
     return shares
@@ -124,8 +124,8 @@ def checked_mask(mask: object) -> AnyArray:
 
 def checked_ui(ui: object) -> AnyArray:
     """Its opacity, as [H, W] float32: its alpha, or failing that its first channel."""
-    picture = _with_channels("ui", ui)
-    return _shares("ui", picture[..., 3 if picture.shape[2] == 4 else 0])
+    image = _with_channels("ui", ui)
+    return _shares("ui", image[..., 3 if image.shape[2] == 4 else 0])
 
 
 def _filled_in(rect: Rect | None, size: Size) -> Rect:
@@ -144,16 +144,17 @@ def rendered_part(frame: Size, controls: Controls) -> Rect:
 
 
 def _fit(
-    name: str, picture: AnyArray, own: Rect | None, frame: Size, part: Rect
+    name: str, image: AnyArray, own: Rect | None, frame: Size, part: Rect
 ) -> tuple[AnyArray, tuple[float, float]]:
     """The nearest texel for each pixel of `part`, and how many pixels a texel spans."""
-    size = size_of(picture)
+    size = size_of(image)
     if own is None:
-        # Another shape is more likely the wrong file than a picture that is meant to be stretched.
+        # Another shape is more likely the wrong file than an image that is meant to be stretched.
         if abs(size.width * frame.height - size.height * frame.width) >= max(frame):
+            shape = [*frame[::-1], 2] if name == "motion" else list(frame[::-1])
             raise RelumeError(
                 f"The {name} is {size}, and the frame is {frame}. Give one of shape "
-                f"{[*frame[::-1], *[2] * (name == 'motion')]} or of the same proportions, or "
+                f"{shape} or of the same proportions, or "
                 f"stretch it by setting {name}_rect to 0 0 0 0."
             )
         source, covered, first = (0, 0, *size), tuple(frame), part[:2]
@@ -167,8 +168,8 @@ def _fit(
         pixels = first[axis] + np.arange(part[2 + axis])
         texels = source[axis] + source[2 + axis] * (2 * pixels + 1) // (2 * covered[axis])
         if not np.array_equal(texels, np.arange(size[axis])):
-            picture = take_lines(picture, texels.clip(max=size[axis] - 1), 1 - axis)
-    return picture, (covered[0] / source[2], covered[1] / source[3])
+            image = take_lines(image, texels.clip(max=size[axis] - 1), 1 - axis)
+    return image, (covered[0] / source[2], covered[1] / source[3])
 
 
 @dataclass(frozen=True)
@@ -191,8 +192,8 @@ class Guides:
         return shares
 
     def moved(self, move: Callable[[AnyArray], AnyArray]) -> "Guides":
-        pictures = self.motion, self.mask, self.ui
-        return Guides(*(p if p is None or isinstance(p, str) else move(p) for p in pictures))
+        images = self.motion, self.mask, self.ui
+        return Guides(*(p if p is None or isinstance(p, str) else move(p) for p in images))
 
 
 def fitted_guides(

@@ -9,7 +9,7 @@ from relume.pipeline.controls import Controls, weighs_bands
 
 # How much memory rendering a frame takes.
 
-_STILL, _HISTORY = 40, 60  # bytes a pixel: colour, neural picture and result; history and flow
+_STILL, _HISTORY = 40, 60  # bytes a pixel: colour, predicted image and result; history and flow
 
 
 def peak_bytes(layout: Layout, size: Size, *, precision: str, history: bool = False) -> int:
@@ -33,7 +33,7 @@ _PICTURE = 12  # bytes a pixel, in float32 RGB
 
 
 def _exact_bytes(layout: Layout, size: Size, history: bool) -> int:
-    """Exact precision holds whole lanes, several copies of the finest level, and NumPy's steps."""
+    """Exact precision holds the input, several copies of the finest level, and NumPy's steps."""
     finest = 12 * layout.levels[0].width // layout.patch**2
     return padded_size(layout, size).area * (150 + finest + 200 * history)
 

@@ -51,28 +51,26 @@ if TYPE_CHECKING:
     pass
 
 
-# The colour grade that styles 1 and 2 put on the network's picture.
+# The colour grade that styles 1 and 2 put on the network's image.
 
 _GRADES = {1: (-0.10, -0.25, -0.10), 2: (0.0, 0.0, -0.15)}  # exposure, contrast, saturation
 _STRIP = 1 << 14  # pixels at a time, so that the steps between stay in cache
 _TENSOR_STRIP = 1 << 21  # on a GPU, each step is a launch
 
 
-def graded(picture: AnyArray, style: int, tone: float) -> AnyArray:
-    """`picture` is [H, W, 3] float32 encoded values. `tone`, up to 1, scales the whole grade."""
+def graded(image: AnyArray, style: int, tone: float) -> AnyArray:
+    """`image` is [H, W, 3] float32 encoded values. `tone`, up to 1, scales the whole grade."""
     exposure, contrast, saturation = (min(tone, 1) * value for value in _GRADES[style])
-    pixels = picture.reshape(-1, 3)
-    xp, strip = namespace(picture), _TENSOR_STRIP if is_tensor(picture) else _STRIP
+    pixels = image.reshape(-1, 3)
+    xp, strip = namespace(image), _TENSOR_STRIP if is_tensor(image) else _STRIP
     result = xp.empty_like(pixels)
     for start in range(0, len(pixels), strip):
         a = contiguous(pixels[start : start + strip].T).clip(0, 1) * 2**exposure
         b = a + contrast * a * (a * (3 - 2 * a) - 1)  # in 0..1, as no grade brightens or hardens
         lightness = (xp.amax(b, 0) + xp.amin(b, 0)) / 2
         result[start : start + strip] = (lightness + (1 + saturation) * (b - lightness)).T
-    return result.reshape(picture.shape)
+    return result.reshape(image.shape)
 
-
-# From one frame to the next picture, with the history of a stream.
 
 _PIXEL_BYTES = 12  # float32 RGB
 _log = logging.getLogger("relume")
@@ -124,9 +122,9 @@ class Renderer(Stage):
             )
         self.engine, self.model_name, self._seed = engine, model.name, seed
         self._trained, self._exact = model.controls, engine.precision in EXACT_PRECISIONS
-        self._pixels, self.context = engine.passes(checked=backend == "auto"), engine.context
+        self._passes, self.context = engine.passes(checked=backend == "auto"), engine.context
         self._warned: set[str] = set()
-        self._past: TemporalState | None = None
+        self._temporal: TemporalState | None = None
 
     def render(
         self,
@@ -145,13 +143,13 @@ class Renderer(Stage):
         motion: [H, W, 2] pixels, previous minus current, with y down; or "estimate" for optical
             flow. With None the history is not used.
         mask: [H, W] or [H, W, 3]. Red scales intensity, green tone and blue structure.
-        ui: the interface's opacity [H, W], or its picture [H, W, 4]. The edit fades under it.
+        ui: the interface's opacity [H, W], or its image [H, W, 4]. The edit fades under it.
         backbuffer: the finished frame, interface included, where `frame` is the scene alone. With
             `ui`, the scene's edit is added to it; without, it is rendered in place of `frame`.
         reset: start afresh, as also happens at a cut, and when the size changes or a control does
             that the network sees.
 
-        Motion, mask and UI may have any size with the frame's proportions. Each picture may be a
+        Motion, mask and UI may have any size with the frame's proportions. Each image may be a
         NumPy array or a PyTorch tensor.
         """
         controls = Controls() if controls is None else controls
@@ -160,7 +158,8 @@ class Renderer(Stage):
         controls = replace(controls, reset=True) if reset else controls
         if not controls.ui_correction:  # the original still copies a backbuffer when it is disabled
             ui, backbuffer = None, None if controls.enabled else backbuffer
-        context, size = self.context, size_of(frame := checked_frame(frame))
+        frame = checked_frame(frame)
+        context, size = self.context, size_of(frame)
         part = rendered_part(size, controls)
         canvas = Canvas.of(size, controls, self.engine)
         subject = f"a {size} frame with {self.model_name}"
@@ -188,7 +187,7 @@ class Renderer(Stage):
 
     @property
     def frames_since_reset(self) -> int:
-        return self._past.frames if self._past else 0
+        return self._temporal.frames if self._temporal else 0
 
     def process(self, frame: AnyArray, inputs: StageInputs) -> AnyArray:
         return self.render(
@@ -208,25 +207,27 @@ class Renderer(Stage):
         return self.context.download(image)
 
     def state_dict(self) -> StageState:
-        if (past := self._past) is None:
+        if (temporal := self._temporal) is None:
             return StageState({}, {"past": None})
         with self.context.working("the history"):
-            previous = past.previous_input  # which may have been kept in fewer bits
+            previous = temporal.previous_input  # which may have been kept in fewer bits
             if white_of(previous) != 1:
-                previous = self._pixels.to_colour(previous)
-            previous, *history = (self.download(image)() for image in (previous, *past.history))
-        return replace(past, previous_input=previous, history=history).to_state()
+                previous = self._passes.to_colour(previous)
+            previous, *history = (self.download(image)() for image in (previous, *temporal.history))
+        return replace(temporal, previous_input=previous, history=history).to_state()
 
     def load_state_dict(self, state: StageState) -> None:
-        if past := TemporalState.from_state(state):
+        if temporal := TemporalState.from_state(state):
             with self.context.working("the history"):
-                previous, *history = map(self.upload, (past.previous_input, *past.history))
-                past = replace(past, previous_input=self._pixels.watch(previous), history=history)
-        self._past = past
+                previous, *history = map(self.upload, (temporal.previous_input, *temporal.history))
+                temporal = replace(
+                    temporal, previous_input=self._passes.keep_input(previous), history=history
+                )
+        self._temporal = temporal
 
     def set_frame_count(self, frames: int) -> None:
-        if self._past:
-            self._past = replace(self._past, frames=frames)
+        if self._temporal:
+            self._temporal = replace(self._temporal, frames=frames)
 
     def cut_finder(self) -> TemporalStream:
         return _CutFinder(self.engine)
@@ -286,7 +287,7 @@ class Renderer(Stage):
 
     def _skip(self, base: AnyArray) -> AnyArray:
         self._warn("enabled is off, so frames come back without an edit.")
-        self._past = None
+        self._temporal = None
         if self._exact:
             return store_as_original(astype(base, "float32") / white_of(base), base)
         return copy_of(base)
@@ -299,31 +300,32 @@ class Renderer(Stage):
             self._warn(message)
         if self._exact and (base[..., 3:] != white_of(base)).any():
             self._warn("Exact precision makes the output opaque, as the original does.")
-        pixels, colour = self._pixels, self._pixels.to_colour(scene)
-        passes, next_past = self._prepare(colour, canvas, controls, guides)
+        passes, colour = self._passes, self._passes.to_colour(scene)
+        pass_inputs, next_temporal = self._prepare(colour, canvas, controls, guides)
         shares = guides.edit_shares()
-        on_canvas = passes[0].mask if guides.ui is None else canvas.shares(shares)
+        on_canvas = pass_inputs[0].mask if guides.ui is None else canvas.shares(shares)
         lines_up = canvas.is_source and base is scene and not weighs_bands(controls)
-        direct = lines_up and len(passes) == 1  # then the one blend writes the result itself
-        picture = passes[0].colour
-        for inputs in passes:
-            inputs = replace(inputs, colour=picture)
-            neural = self.engine.predict(pixels, inputs)
-            next_past.history.append(kept := truncate_to_half(neural) if self._exact else neural)
+        direct = lines_up and len(pass_inputs) == 1  # then the one blend writes the result itself
+        image = pass_inputs[0].colour
+        for inputs in pass_inputs:
+            inputs = replace(inputs, colour=image)
+            predicted = self.engine.predict(passes, inputs)
+            kept = truncate_to_half(predicted) if self._exact else predicted
+            next_temporal.history.append(kept)
             if controls.style and controls.tone:
-                neural = graded(kept, controls.style, controls.tone)
+                predicted = graded(kept, controls.style, controls.tone)
             elif guides.ui is not None:
-                neural = kept  # the original does both in a later step, from the stored picture
-            under, inputs = base if direct else picture, replace(inputs, mask=on_canvas)
-            picture = pixels.apply_edit(under, inputs, neural, controls.intensity)
+                predicted = kept  # the original does both in a later step, from the stored image
+            under, inputs = base if direct else image, replace(inputs, mask=on_canvas)
+            image = passes.apply_edit(under, inputs, predicted, controls.intensity)
         if not direct:
             if not lines_up:
-                edit = self._edit_at_source(picture, passes[0].colour, colour, canvas, controls)
-                colour = colour if base is scene else pixels.to_colour(base)
-                picture = _edited(colour, edit, canvas, controls, shares)
-            picture = pixels.apply_edit(base, FrameInputs(colour), picture, 1.0)
-        self._past = next_past
-        return picture
+                edit = self._edit_at_source(image, pass_inputs[0].colour, colour, canvas, controls)
+                colour = colour if base is scene else passes.to_colour(base)
+                image = _edited(colour, edit, canvas, controls, shares)
+            image = passes.apply_edit(base, FrameInputs(colour), image, 1.0)
+        self._temporal = next_temporal
+        return image
 
     def _edit_at_source(
         self,
@@ -336,36 +338,36 @@ class Renderer(Stage):
         """Only the edit is resampled, so the frame keeps all its own detail."""
         edit = canvas.fold(after - before)
         if canvas.shrinks and controls.edit_filter == "guided":
-            return self._pixels.enlarge_edit(edit, canvas.unpad(before), colour, canvas.repeats)
+            return self._passes.enlarge_edit(edit, canvas.unpad(before), colour, canvas.repeats)
         return canvas.edit_at_source(edit)
 
     def _prepare(
         self, colour: AnyArray, canvas: Canvas, controls: Controls, guides: Guides
     ) -> tuple[list[FrameInputs], TemporalState]:
-        """Each pass's inputs, with the first one's colour, and a past that awaits its pictures."""
+        """Each pass's inputs, with the first one's colour, and the next state, as yet empty."""
         conditioning = conditioning_for(controls, self._trained, masked=guides.mask is not None)
-        past, scaled = self._past, canvas.scale(colour)
-        watched = self._pixels.watch(scaled if canvas.shrinks else colour)
+        temporal, scaled = self._temporal, canvas.scale(colour)
+        current = self._passes.keep_input(scaled if canvas.shrinks else colour)
         if controls.reset or not (
-            past and past.goes_on_with(canvas, conditioning, controls.passes)
+            temporal and temporal.goes_on_with(canvas, conditioning, controls.passes)
         ):
-            past = None
-        if past and not self.engine.uses_history and guides.motion is not None:
+            temporal = None
+        if temporal and not self.engine.uses_history and guides.motion is not None:
             self._warn(
                 f"{self.model_name} is made for stills and renders each frame by itself, so a "
                 "video may flicker. The model default keeps it steady."
             )
         histories: list[AnyArray | None] = [None] * controls.passes
         confidence = None
-        if past and guides.motion is not None:
+        if temporal and guides.motion is not None:
             # Even without history, since the stages after this one start afresh at its cuts.
-            moved = past.motion_to(self._pixels, watched, guides.motion)
+            moved = temporal.motion_to(self._passes, current, guides.motion)
             if moved is None:
-                past = None
+                temporal = None
             elif self.engine.uses_history:
-                histories = [self._pixels.reproject(old, moved.vectors) for old in past.history]
+                histories = [self._passes.reproject(old, moved.vectors) for old in temporal.history]
                 confidence = moved.confidence
-        frames = past.frames if past else 0
+        frames = temporal.frames if temporal else 0
         first = FrameInputs(
             canvas.pad(scaled),
             confidence=confidence,
@@ -373,8 +375,8 @@ class Renderer(Stage):
             counter=(self._seed + controls.seed + frames) % SEEDS,
             **conditioning._asdict(),
         )
-        passes = [replace(first, history=history) for history in histories]
-        return passes, TemporalState(watched, [], canvas, conditioning, frames + 1)
+        pass_inputs = [replace(first, history=history) for history in histories]
+        return pass_inputs, TemporalState(current, [], canvas, conditioning, frames + 1)
 
 
 # Where a renderer would start afresh, found without running a network.
@@ -390,17 +392,17 @@ class _CutFinder(TemporalStream):
 
     def __init__(self, engine: RenderEngine) -> None:
         self._engine, self._frames = engine, 0
-        self._pixels = PixelPasses(engine)  # type: ignore[arg-type]  # it runs no network
+        self._passes = PixelPasses(engine)  # type: ignore[arg-type]  # it runs no network
         self._part: Array | None = None  # of the last frame
-        self._past: TemporalState | None = None  # stands for it after `load_state_dict`
+        self._temporal: TemporalState | None = None  # stands for it after `load_state_dict`
 
     @property
     def frames_since_reset(self) -> int:
         return self._frames
 
     def load_state_dict(self, state: StageState) -> None:
-        self._part, self._past = None, TemporalState.from_state(state)
-        self._frames = self._past.frames if self._past else 0
+        self._part, self._temporal = None, TemporalState.from_state(state)
+        self._frames = self._temporal.frames if self._temporal else 0
 
     def process(self, frame: Array, inputs: StageInputs) -> Array:
         controls, engine = inputs.controls, self._engine
@@ -417,18 +419,18 @@ class _CutFinder(TemporalStream):
         ):
             self._frames = 0
         self._frames = self._frames + 1 if controls.enabled else 0
-        self._part, self._past = part, None
+        self._part, self._temporal = part, None
         return frame
 
-    def _watched(self, part: Array, canvas: Canvas) -> Array:
-        colour = self._pixels.to_colour(part)
+    def _compared(self, part: Array, canvas: Canvas) -> Array:
+        colour = self._passes.to_colour(part)
         return canvas.scale(colour) if canvas.shrinks else colour
 
     def _difference(self, before: Array, now: Array) -> float:
         """At scattered pixels, since a grid of them could miss a pattern."""
         rng = np.random.default_rng(0)
         places = tuple(rng.integers(side, size=(1, _SAMPLES)) for side in now.shape[:2])
-        first, second = (self._pixels.to_colour(part[places]) for part in (before, now))
+        first, second = (self._passes.to_colour(part[places]) for part in (before, now))
         return float(np.abs(first - second).mean())
 
     def _goes_on(
@@ -439,10 +441,10 @@ class _CutFinder(TemporalStream):
             if motion is None or self._difference(before, part) < _ALIKE:
                 return True
             conditioning = conditioning_for(controls, (), masked=False)
-            past = TemporalState(self._watched(before, canvas), [], canvas, conditioning, 0)
-        elif self._past and self._past.canvas == canvas:
-            past = self._past
+            temporal = TemporalState(self._compared(before, canvas), [], canvas, conditioning, 0)
+        elif self._temporal and self._temporal.canvas == canvas:
+            temporal = self._temporal
         else:
             return False
-        watched = self._watched(part, canvas)
-        return motion is None or past.motion_to(self._pixels, watched, motion) is not None
+        current = self._compared(part, canvas)
+        return motion is None or temporal.motion_to(self._passes, current, motion) is not None

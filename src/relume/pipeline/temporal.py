@@ -2,18 +2,16 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from relume.arrays import AnyArray
+from relume.backends.base import Motion
 from relume.backends.passes import PixelPasses
 from relume.geometry import Size
 from relume.pipeline.canvas import Canvas
 from relume.pipeline.controls import MASK_BLENDS, Controls
 from relume.pipeline.inputs import Guides
 from relume.pipeline.stage import StageState
-
-if TYPE_CHECKING:
-    from relume.backends.flow import Motion
 
 
 class Conditioning(NamedTuple):
@@ -36,7 +34,7 @@ def _wants_auto_mask(controls: Controls) -> bool:
 
 
 def conditioning_for(controls: Controls, trained: Collection[str], *, masked: bool) -> Conditioning:
-    """A lane that a model never saw move would only spoil its picture, so it stays at rest."""
+    """A control that a model never saw move would only spoil its image, so it stays at rest."""
     replaced = masked and controls.mask_blend == "replace"
     return Conditioning(
         tone=controls.tone if "tone" in trained else 1.0,
@@ -91,7 +89,7 @@ _HISTORY = "neural."  # how the stored history's keys begin
 @dataclass(frozen=True)
 class TemporalState:
     previous_input: AnyArray  # scaled if that made it smaller, since flow is costly
-    history: list[AnyArray]  # each pass's last picture on the canvas, before grade and intensity
+    history: list[AnyArray]  # each pass's last image on the canvas, before grade and intensity
     canvas: Canvas
     conditioning: Conditioning
     frames: int  # since the last reset
@@ -121,18 +119,16 @@ class TemporalState:
         return same_work and not conditioning.differs_from(self.conditioning)
 
     def motion_to(
-        self, pixels: PixelPasses, current: AnyArray, motion: AnyArray | str
-    ) -> "Motion | None":
+        self, passes: PixelPasses, current: AnyArray, motion: AnyArray | str
+    ) -> Motion | None:
         """The motion on the canvas, or None at a cut."""
-        from relume.backends import flow  # OpenCV is slow to import, and stills do without it
-
         canvas = self.canvas
         if isinstance(motion, str):
-            moved = pixels.estimate_motion(self.previous_input, current)
+            moved = passes.estimate_motion(self.previous_input, current)
         else:
             vectors = canvas.scale_motion(motion) if canvas.shrinks else motion
-            moved = pixels.supplied_motion(self.previous_input, current, vectors)
+            moved = passes.supplied_motion(self.previous_input, current, vectors)
         if moved is None or canvas.is_source:
             return moved
         vectors = canvas.pad(canvas.scale_motion(moved.vectors))
-        return flow.Motion(vectors, canvas.shares(moved.confidence))
+        return Motion(vectors, canvas.shares(moved.confidence))

@@ -73,12 +73,12 @@ class Geometry:
         output = enlarged(frame, factor)
         return cls(output, *map(Size, *map(_fit, frame, output)))
 
-    def pad(self, picture: Array) -> Array:
-        below, right = np.subtract(self.padded[::-1], picture.shape[:2])
+    def pad(self, image: Array) -> Array:
+        below, right = np.subtract(self.padded[::-1], image.shape[:2])
         if below or right:
             margins = (0, below), (0, right), (0, 0)
-            picture = np.pad(picture, margins[: picture.ndim], "edge")
-        return np.ascontiguousarray(picture)
+            image = np.pad(image, margins[: image.ndim], "edge")
+        return np.ascontiguousarray(image)
 
     def crop(self, made: Array) -> Array:
         return resample.smooth(made[: self.kept.height, : self.kept.width], self.output)
@@ -122,18 +122,18 @@ def checked_jitter(jitter: object) -> Jitter:
     return float(x), float(y)
 
 
-def _at_size(name: str, picture: Array, frame: Size, factor: float) -> Array:
-    size, output = size_of(picture), enlarged(frame, factor)
+def _at_size(name: str, image: Array, frame: Size, factor: float) -> Array:
+    size, output = size_of(image), enlarged(frame, factor)
     if size not in (frame, output):
         raise RelumeError(
             f"{name} is {size}, and the frame is {frame}. Give it the frame's size, or the "
             f"output's, {output}."
         )
-    return picture if size == frame else resample.nearest(picture, frame)
+    return image if size == frame else resample.nearest(image, frame)
 
 
 def fitted_motion(name: str, vectors: Array, frame: Size, factor: float) -> Array:
-    """From finite vectors in pixels of their own picture to those of the frame."""
+    """From finite vectors in pixels of their own image to those of the frame."""
     texel = np.divide(frame, size_of(vectors), dtype=np.float32)
     # A longer step leaves the frame either way, and could overflow a position.
     return _at_size(name, vectors, frame, factor).clip(-2 * MAX_SIDE, 2 * MAX_SIDE) * texel
@@ -158,12 +158,9 @@ def fitted_depth(name: str, depth: Array, frame: Size, factor: float) -> Array:
 def checked_depth(depth: object, frame: Size, factor: float) -> Array | None:
     if depth is None:
         return None
-    picture = checked_plane("depth", depth)
+    image = checked_plane("depth", depth)
     with np.errstate(over="ignore"):
-        return fitted_depth("The depth", to_numpy(astype(picture, "float32")), frame, factor)
-
-
-# From one frame to a larger one, with the history of a stream.
+        return fitted_depth("The depth", to_numpy(astype(image, "float32")), frame, factor)
 
 
 _PREVIOUS, _ENGINE = "upscaler.seen", "upscaler.state."  # in the stored state
@@ -224,20 +221,21 @@ class Upscaler(Stage):
         motion: [H, W, 2] pixels, previous minus current, with y down and without jitter; or
             "estimate" for optical flow. With None the history is not used.
         depth: [H, W], larger where farther. It picks the motion at the edges of things.
-        jitter: (x, y) from -0.5 to 0.5: the pixels by which the picture is shifted right and down.
+        jitter: (x, y) from -0.5 to 0.5: the pixels by which the image is shifted right and down.
         hdr: the frame is float32 linear light, of any brightness.
         premultiplied: its colour has been multiplied by its alpha, and so is the result's.
         reset: start afresh, as also happens at a cut, and when the size or `hdr` changes.
 
         Motion and depth may also have the output's size, and such motion is in its pixels. Each
-        picture may be a NumPy array or a PyTorch tensor.
+        image may be a NumPy array or a PyTorch tensor.
         """
         from relume.pipeline.upscaler_inputs import FrameLayers
 
         pixels = to_numpy(checked_frame(frame))
         if hdr and pixels.dtype.kind != "f":
             raise RelumeError(f"The frame is {pixels.dtype}, but hdr is for float32. Leave it out.")
-        checked_size("The frame", size := size_of(pixels), self.factor)
+        size = size_of(pixels)
+        checked_size("The frame", size, self.factor)
         geometry, shift = Geometry.of(size, self.factor), checked_jitter(jitter)
         with enough_memory(f"a {geometry.output} frame", "Lower the factor"):
             motion = checked_upscaler_motion(motion, size, self.factor)
@@ -276,8 +274,8 @@ class Upscaler(Stage):
         )
 
     def state_dict(self) -> StageState:
-        previous = self._tracker.last
-        if not previous or not (state := self.engine.export_state()):
+        previous, state = self._tracker.last, self.engine.state_dict()
+        if not previous or not state:
             return StageState({}, {})
         record = previous._asdict()
         tensors = {_ENGINE + name: values for name, values in state.items()}
@@ -286,7 +284,9 @@ class Upscaler(Stage):
     def load_state_dict(self, state: StageState) -> None:
         self._tracker.last = _previous_frame(state)
         keys = [key for key in state.tensors if key.startswith(_ENGINE)]
-        self.engine.import_state({k.removeprefix(_ENGINE): state.tensors[k] for k in keys} or None)
+        self.engine.load_state_dict(
+            {k.removeprefix(_ENGINE): state.tensors[k] for k in keys} or None
+        )
 
     def set_frame_count(self, frames: int) -> None:
         # Its windows lie differently on odd frames. Starting a frame later puts it in step.

@@ -65,9 +65,10 @@ class FrameLayers:
         # Games leave the alpha of their screenshots at 0 all over.
         covers, glow = False, None
         if shares is not None and shares.max() > _FAINTEST and shares.min() < 1:
-            if covers := premultiplied:
+            covers = premultiplied
+            if covers:
                 colour = _finite(colour / np.maximum(shares, _FAINTEST))
-            # A pixel's colour is doubted only beside more solid ones, so faint pictures stay sharp.
+            # A pixel's colour is doubted only beside more solid ones, so faint images stay sharp.
             most = np.maximum(cv2.dilate(shares, _AROUND), _FAINTEST)[..., None]
             colour = alpha.filled(colour, np.where(shares > _FAINTEST, shares / most, 0))
             if covers:
@@ -98,12 +99,6 @@ class FrameLayers:
         return cv2.addWeighted(colour, white_of(like), colour, 0, 0, dtype=depth)
 
 
-# By how much the pictures are shrunk, the mean error after true motion that makes a cut. Aliased
-# detail differs from frame to frame, so at full size it takes a large one.
-_CUTS = {1: 0.3, 4: 0.12}
-_SAMPLED = np.s_[::5]
-
-
 class PreviousFrame(NamedTuple):
     colour: Array
     jitter: Jitter
@@ -121,21 +116,6 @@ def _compressed(previous: Array, current: Array) -> tuple[Array, Array]:
     return before, now
 
 
-def _is_cut(previous: Array, current: Array, vectors: Array) -> bool:
-    change = cv2.norm(previous[_SAMPLED], current[_SAMPLED], cv2.NORM_L1) / current[_SAMPLED].size
-    for shrink, limit in _CUTS.items():
-        if change > limit:
-            size = [max(side // shrink, 1) for side in current.shape[1::-1]]
-            before, now, steps = (
-                cv2.resize(picture, size, interpolation=cv2.INTER_AREA)
-                for picture in (previous, current, vectors / shrink)
-            )
-            flow.mismatch_of(before, now, steps, errors := np.empty(size[::-1], np.float32))
-            if errors.mean() > limit:
-                return True
-    return False
-
-
 class MotionTracker:
     def __init__(self) -> None:
         self.last: PreviousFrame | None = None
@@ -148,12 +128,12 @@ class MotionTracker:
     def _vectors(
         self, last: PreviousFrame, now: PreviousFrame, motion: Array | str
     ) -> Array | None:
-        pictures = _compressed(last.colour, now.colour) if now.hdr else (last.colour, now.colour)
+        images = _compressed(last.colour, now.colour) if now.hdr else (last.colour, now.colour)
         shake = np.subtract(last.jitter, now.jitter, dtype=np.float32)  # which flow sees as motion
         if isinstance(motion, str):
-            moved = self._estimator(*pictures)
+            moved = self._estimator(*images)
             return None if moved is None else moved.vectors - shake
-        return None if _is_cut(*pictures, motion + shake) else motion
+        return None if flow.differs_after_motion(*images, motion + shake) else motion
 
     def follow(
         self, colour: Array, motion: Array | str | None, jitter: Jitter, *, hdr: bool, reset: bool

@@ -68,7 +68,7 @@ class Runner:
         block: Block,
         level: Array,
         coarse: Array | None,
-        lanes: Array | None,
+        net_input: Array | None,
         frame: Frame | None,
         head: Array | None,
     ) -> None: ...
@@ -141,14 +141,14 @@ def blend_history(
     history: Array | None,
     confidence: Array | None,
     blend_scale: float,
-    neural: Array,
+    predicted: Array,
 ) -> None: ...
 def apply_edit(
     isa: InstructionSet,
     pool: Pool,
     frame: Array,
     colour: Array,
-    neural: Array,
+    predicted: Array,
     mask: Array | None,
     intensity: float,
     result: Array,

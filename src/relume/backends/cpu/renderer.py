@@ -16,6 +16,7 @@ from relume.backends.base import (
     CpuContext,
     Engine,
     FrameInputs,
+    Motion,
     enough_memory,
 )
 from relume.backends.cpu import _kernels
@@ -42,19 +43,19 @@ from relume.models.renderer.plan import (
 )
 
 if TYPE_CHECKING:
-    from relume.backends.flow import Estimator, Motion
+    from relume.backends.flow import Estimator
 
 
 # The native engine's activations: [quad rows, quad columns, channel rows, 16 tokens].
 
 
 def level_pack(isa: _kernels.InstructionSet, precision: str) -> int:
-    """Channels to 32 bits of a level: E4M3 codes in fp8, and otherwise the products' operands."""
+    """Channels to 32 bits of a level: E4M3 codes in fp8, and otherwise the GEMMs' operands."""
     return _kernels.CODE_PACK if precision == "fp8" else isa.pack
 
 
 def activation_bytes(plan: Plan, pack: int) -> int:
-    """What `Buffers` holds, and at most what the kernels hold of the global stage."""
+    """What `Buffers` holds, and at most what the kernels hold of the bottleneck."""
     levels = {block.level: plan.grids[block.level].area * block.width for block in plan.blocks}
     between = max(plan.grids[b.level + 1].area * b.width for b in plan.blocks if b.entry == "up")
     return 4 * (sum(levels.values()) // pack + between + 8 * levels[len(plan.grids) - 1])
@@ -64,7 +65,7 @@ class Buffers:
     """All the memory that one plan needs.
 
     Blocks work in place, so a level has one buffer, which also holds its skip while the coarser
-    levels run. One more carries values between a block and the product that changes their width.
+    levels run. One more carries values between a block and the GEMM that changes their width.
     """
 
     def __init__(self, plan: Plan, pack: int) -> None:
@@ -170,8 +171,6 @@ def pack_block(
     return PackedBlock(kernel, packed)
 
 
-# Walking the plan on the CPU kernels.
-
 _log = logging.getLogger("relume")
 
 
@@ -209,7 +208,7 @@ class CpuEngine(Engine):
         self.isa = _int8_set(model) if precision == "int8" else instruction_set()
         rounding: Precision = "fp8" if precision == "fp8" else "float"
         self._runner = _kernels.Runner(self.isa, precision == "fp8")
-        self._team = ThreadPool(threads)
+        self._thread_pool = ThreadPool(threads)
         with enough_memory(f"the weights of {model.name}", "Choose a smaller model"):
             self._blocks = [
                 pack_block(model, block, rounding, self.isa, self.pool)
@@ -221,7 +220,7 @@ class CpuEngine(Engine):
 
     @property
     def pool(self) -> _kernels.Pool:
-        return self._team.pool
+        return self._thread_pool.pool
 
     def passes(self, *, checked: bool) -> PixelPasses:
         return CpuPasses(self)
@@ -233,21 +232,21 @@ class CpuEngine(Engine):
         return (BF16_RATE if self.isa.pack == 2 else FP32_RATE) * self.threads
 
     def run_frame(self, frame: FrameInputs) -> Array:
-        """The head of a frame's whole field. The lanes are made window by window."""
+        """The head of a frame's whole padded input. The input is made window by window."""
         plan = self.plan_for(frame.size)
         return self._walk(plan, None, _kernels.Frame(**vars(frame)))
 
-    def _run(self, plan: Plan, lanes: Array) -> Array:
-        return self._walk(plan, lanes, None)
+    def _run(self, plan: Plan, net_input: Array) -> Array:
+        return self._walk(plan, net_input, None)
 
-    def _walk(self, plan: Plan, lanes: Array | None, frame: _kernels.Frame | None) -> Array:
-        with self._one_frame, enough_memory(f"a {plan.size} field", "Scale the frame down"):
+    def _walk(self, plan: Plan, net_input: Array | None, frame: _kernels.Frame | None) -> Array:
+        with self._one_frame, enough_memory(f"a {plan.size} input", "Scale the frame down"):
             if self._buffers is None or self._buffers.plan.size != plan.size:
                 self._buffers = None  # free the old before making the new
                 self._buffers = self.make_buffers(plan)
             head = self._heads.empty((plan.size.height, plan.size.width, HEAD_VALUES))
             for block in plan.blocks:
-                self.run_block(block, self._buffers, lanes, frame, head)
+                self.run_block(block, self._buffers, net_input, frame, head)
         return head
 
     def make_buffers(self, plan: Plan) -> Buffers:
@@ -257,11 +256,11 @@ class CpuEngine(Engine):
         self,
         block: Block,
         buffers: Buffers,
-        lanes: Array | None,
+        net_input: Array | None,
         frame: _kernels.Frame | None,
         head: Array,
     ) -> None:
-        """Run one block in place, with the product that brings its input up or its output down."""
+        """Run one block in place, with the GEMM that brings its input up or its output down."""
         packed, below, pool = self._blocks[block.index], block.level + 1, self.pool
         coarse = None
         if block.entry == "merge" or block.exit == "pool":
@@ -274,7 +273,7 @@ class CpuEngine(Engine):
         if coarse is not None and block.exit in ("pool", "down"):
             coarse[-1] = coarse[:, -1] = 0  # the margin, which no token is pooled into
         level = buffers.levels[block.level]
-        self._runner.block(pool, packed.kernel, level, coarse, lanes, frame, head)
+        self._runner.block(pool, packed.kernel, level, coarse, net_input, frame, head)
         if coarse is not None and block.exit == "down":
             self._runner.linear(pool, packed.weights["down"], coarse, buffers.levels[below], True)
 
@@ -288,7 +287,7 @@ class CpuPasses(PixelPasses):
     def __init__(self, engine: CpuEngine) -> None:
         super().__init__(engine)
         self._colours, self._histories = BufferPool(), BufferPool()
-        self._neurals, self._edits, self._results = BufferPool(), BufferPool(), BufferPool()
+        self._predictions, self._edits, self._results = BufferPool(), BufferPool(), BufferPool()
         self._estimator: Estimator | None = None
 
     def to_colour(self, frame: Array) -> Array:
@@ -296,7 +295,7 @@ class CpuPasses(PixelPasses):
         _kernels.to_colour(self.engine.isa, self.engine.pool, frame, colour)
         return colour
 
-    def estimate_motion(self, previous: Array, current: Array) -> "Motion | None":
+    def estimate_motion(self, previous: Array, current: Array) -> Motion | None:
         if self._estimator is None:
             from relume.backends import flow  # OpenCV is slow to import, and stills do without it
 
@@ -315,14 +314,14 @@ class CpuPasses(PixelPasses):
         return self.engine.run_frame(inputs)
 
     def blend_history(self, inputs: FrameInputs, head: Array, blend_scale: float) -> Array:
-        neural, isa, pool = (
-            self._neurals.empty(inputs.colour.shape),
+        predicted, isa, pool = (
+            self._predictions.empty(inputs.colour.shape),
             self.engine.isa,
             self.engine.pool,
         )
         past = inputs.history, inputs.confidence
-        _kernels.blend_history(isa, pool, inputs.colour, head, *past, blend_scale, neural)
-        return neural
+        _kernels.blend_history(isa, pool, inputs.colour, head, *past, blend_scale, predicted)
+        return predicted
 
     def enlarge_edit(self, edit: Array, small: Array, colour: Array, repeats: bool) -> Array:
         result = self._edits.empty(colour.shape)
@@ -332,9 +331,11 @@ class CpuPasses(PixelPasses):
         return result
 
     def apply_edit(
-        self, frame: Array, inputs: FrameInputs, neural: Array, intensity: float
+        self, frame: Array, inputs: FrameInputs, predicted: Array, intensity: float
     ) -> Array:
         result = self._results.empty(frame.shape, frame.dtype)
         isa, pool = self.engine.isa, self.engine.pool
-        _kernels.apply_edit(isa, pool, frame, inputs.colour, neural, inputs.mask, intensity, result)
+        _kernels.apply_edit(
+            isa, pool, frame, inputs.colour, predicted, inputs.mask, intensity, result
+        )
         return result

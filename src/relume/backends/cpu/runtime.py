@@ -22,9 +22,6 @@ def instruction_set() -> _kernels.InstructionSet:
     return usable[name]
 
 
-# The threads that the kernels share their work among.
-
-
 class ThreadPool:
     def __init__(self, threads: int) -> None:
         self._threads = threads

@@ -36,7 +36,7 @@ Weights = dict[str, Array]
 
 
 class PackedBlock(NamedTuple):
-    """A block, with the products that bring its input down or its output up."""
+    """A block, with the GEMMs that bring its input down or its output up."""
 
     block: Block
     kernel: _kernels.UpscalerBlock
@@ -194,7 +194,9 @@ class Workspace:
         grids = [(height // step, width // step) for step in (2, 4, 8)]
         shapes = [(*grid, channels) for grid, channels in zip(grids, layout.widths, strict=True)]
         drawn = _planes(DETAIL_SCALE * render[0], DETAIL_SCALE * render[1], 3)
-        (fine, medium, *coarse), detail = _overlaid([*shapes, shapes[2]], [drawn] * layout.residual)
+        (fine, medium, *coarse), detail = _overlaid(
+            [*shapes, shapes[2]], [drawn] if layout.residual else []
+        )
         [inputs], [predictions] = _overlaid([(*render, INPUTS)], [(*render, _kernels.PREDICTIONS)])
         self.arrays = {"inputs": inputs, "predictions": predictions}
         self.arrays["samples"] = aligned(_planes(*render, _kernels.SAMPLE_PLANES))
@@ -213,9 +215,6 @@ class Workspace:
         ]
 
 
-# One stream's frame loop on the CPU kernels.
-
-
 class _Stream:
     """A frame reads `last` and writes `spare`, so one that is interrupted changes nothing."""
 
@@ -230,7 +229,7 @@ class CpuUpscalerEngine(UpscalerEngine):
 
     def __init__(self, model: UpscalerModel, threads: int) -> None:
         self.threads, self.isa, self._layout = threads, instruction_set(), model.layout
-        self._kernels, self._team = _kernels.UpscalerStages(self.isa), ThreadPool(threads)
+        self._kernels, self._thread_pool = _kernels.UpscalerStages(self.isa), ThreadPool(threads)
         weights = model.weights()
         self._stages = pack_blocks(model.layout, weights, self.isa)
         self._detail = pack_detail(weights, self.isa) if model.layout.residual else None
@@ -245,14 +244,16 @@ class CpuUpscalerEngine(UpscalerEngine):
         return self._stream
 
     def _exposure(self, colour: Array) -> float:
-        mean = self._kernels.brightness(self._team.pool, colour)
+        mean = self._kernels.brightness(self._thread_pool.pool, colour)
         return MIDDLE_GREY / max(mean, LEAST_MEAN)
 
     def run_network(self, workspace: Workspace, odd: bool) -> None:
         """From the workspace's inputs to its predictions."""
         for (block, kernel), route in zip(self._stages, workspace.routes, strict=True):
             places = route.source, route.target, route.grid
-            self._kernels.block(self._team.pool, kernel, *places, block.shifts(odd), route.skip)
+            self._kernels.block(
+                self._thread_pool.pool, kernel, *places, block.shifts(odd), route.skip
+            )
 
     def step(
         self,
@@ -288,18 +289,18 @@ class CpuUpscalerEngine(UpscalerEngine):
                 old_exposure=1.0 if reset else old.exposure,
                 buffers=arrays,
             )
-            self._kernels.inputs(self._team.pool, frame)
+            self._kernels.inputs(self._thread_pool.pool, frame)
             self.run_network(stream.workspace, now.odd)
-            self._kernels.head(self._team.pool, frame, self._detail)
-            self._kernels.canvas(self._team.pool, frame)
+            self._kernels.head(self._thread_pool.pool, frame, self._detail)
+            self._kernels.canvas(self._thread_pool.pool, frame)
             stream.last, stream.spare, stream.started = now, old, True
             return output
 
-    def export_state(self) -> dict[str, Array] | None:
+    def state_dict(self) -> dict[str, Array] | None:
         with self._one_frame:
             return self._stream.last.export() if self._stream and self._stream.started else None
 
-    def import_state(self, state: Mapping[str, Array] | None) -> None:
+    def load_state_dict(self, state: Mapping[str, Array] | None) -> None:
         with self._one_frame:
             self._stream = None
             if state is not None:

@@ -100,7 +100,7 @@ def pool(z: Array) -> Array:
 
 @dataclass(frozen=True)
 class TensorCore:
-    """Matrix products, as one generation of GPU sums them."""
+    """GEMMs, as one generation of GPU sums them."""
 
     blackwell: bool  # the RTX 50 series, and not Ada, the RTX 40
     avx2: bool

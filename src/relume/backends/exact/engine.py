@@ -25,7 +25,7 @@ _PIECE = 1 << 17  # input values
 
 
 class RowPool(ThreadPoolExecutor):
-    """NumPy and the product both release the GIL."""
+    """NumPy and the GEMM both release the GIL."""
 
     def __init__(self, threads: int) -> None:
         super().__init__(threads)
@@ -73,33 +73,33 @@ def _upsampled(coarse: Array, like: Array) -> Array:
 
 
 class ExactBlock:
-    def __init__(self, model: RendererModel, block: Block, product: TensorCore) -> None:
-        self.block, self.product = block, product
+    def __init__(self, model: RendererModel, block: Block, gemm: TensorCore) -> None:
+        self.block, self.gemm = block, gemm
         self.weights = {name: _parameter(model, block, name) for name in block.shapes()}
 
     def _times(self, name: str, x: Array, start: Array | None = None) -> Array:
-        """The product with a matrix. The original splits the longest sums of the global stage."""
+        """The GEMM with a matrix. The original splits the longest sums of the bottleneck."""
         split = self.block.kind != "window" and self.weights[name].ndim == 2
         parts = {"w2": 4, "qkv": 2, "projection": 4, "up": 4}.get(name, 1) if split else 1
-        return self.product(x, self.weights[name], start, parts)
+        return self.gemm(x, self.weights[name], start, parts)
 
     def _skip(self, name: str, wide: Array) -> Array:
         return self.weights[name] * (wide if self.block.wide_residual else widen(r8(wide)))
 
-    def _enter(self, team: RowPool, previous: Array, skip: Array | None) -> Array:
+    def _enter(self, pool: RowPool, previous: Array, skip: Array | None) -> Array:
         entry, patch, weights = self.block.entry, self.block.patch, self.weights
         if entry == "adapter":
             rows, columns = (side // patch for side in previous.shape[:2])
             patches = previous.reshape(rows, patch, columns, -1).swapaxes(1, 2)
-            lanes = patches.reshape(rows, columns, -1)
-            return team.by_token(lambda x: self._times("adapter", x.astype(np.float16)), lanes)
+            net_input = patches.reshape(rows, columns, -1)
+            return pool.by_token(lambda x: self._times("adapter", x.astype(np.float16)), net_input)
         if skip is None:
-            return team.by_token(widen, previous)
+            return pool.by_token(widen, previous)
         if entry == "up":
-            coarse = team.by_token(functools.partial(self._times, "up"), previous)
+            coarse = pool.by_token(functools.partial(self._times, "up"), previous)
         else:
-            coarse = team.by_token(lambda z: widen(z) * weights["up_scale"], previous)
-        return team.by_token(
+            coarse = pool.by_token(lambda z: widen(z) * weights["up_scale"], previous)
+        return pool.by_token(
             lambda s, up: fn.fma(widen(s), weights["skip_scale"], up),
             skip,
             _upsampled(coarse, skip),
@@ -125,14 +125,14 @@ class ExactBlock:
         qkv[:, :, 0] *= self.weights["head_scale"][:, None]
         return r8(qkv)
 
-    def _window_attention(self, team: RowPool, qkv: Array) -> Array:
+    def _window_attention(self, pool: RowPool, qkv: Array) -> Array:
         """[H, W, A, 3, D] to [H, W, C]. Positions outside the grid are zero tokens, not masked."""
 
         def attend(windows: Array) -> Array:
             q, k, v = windows.transpose(3, 0, 2, 1, 4)  # each [N, A, 64, D]
-            e = fn.window_exp(self.product(q, k.mT, self.weights["prior"]))
+            e = fn.window_exp(self.gemm(q, k.mT, self.weights["prior"]))
             shares = r8(e * fn.reciprocal(fn.sum_of_64(e))[..., None])
-            return r8(self.product(shares, v)).swapaxes(1, 2)
+            return r8(self.gemm(shares, v)).swapaxes(1, 2)
 
         (dx, dy), (height, width, *head) = SHIFTS[self.block.phase], qkv.shape
         rows, columns = (round_up(side, WINDOW) // WINDOW for side in (height + dy, width + dx))
@@ -141,11 +141,11 @@ class ExactBlock:
         grid[inside] = qkv
         # A window's slots are numbered by 4x4 quadrant, then by rows within the quadrant.
         slots = grid.reshape(rows, 2, 4, columns, 2, 4, -1).transpose(0, 3, 1, 4, 2, 5, 6)
-        out = team.by_row(attend, slots.reshape(-1, _SLOTS, *head))
+        out = pool.by_row(attend, slots.reshape(-1, _SLOTS, *head))
         out = out.reshape(rows, columns, 2, 2, 4, 4, -1).transpose(0, 2, 4, 1, 3, 5, 6)
         return out.reshape(*grid.shape[:2], -1)[inside]
 
-    def _global_attention(self, team: RowPool, qkv: Array) -> Array:
+    def _global_attention(self, pool: RowPool, qkv: Array) -> Array:
         """The same. Zero keys fill the last run of 64, and their weights are then taken off."""
         tokens = qkv.reshape(-1, *qkv.shape[2:])
         missing = -len(tokens) % _SLOTS
@@ -154,42 +154,39 @@ class ExactBlock:
         excess = np.float16(missing) * fn.global_exp(np.zeros(1, np.float16))
 
         def attend(q: Array) -> Array:
-            e = fn.global_exp(self.product(q.swapaxes(0, 1), keys))  # [A, queries, keys]
+            e = fn.global_exp(self.gemm(q.swapaxes(0, 1), keys))  # [A, queries, keys]
             total = fn.in_order(fn.sum_of_64(e.reshape(*e.shape[:2], -1, _SLOTS)), -1) - excess
-            return r8(self.product(r8(e), values) * fn.reciprocal(total)[..., None]).swapaxes(0, 1)
+            return r8(self.gemm(r8(e), values) * fn.reciprocal(total)[..., None]).swapaxes(0, 1)
 
-        out = team.by_row(attend, tokens[:, :, 0], row_values=keys.size // HEAD_WIDTH // 16)
+        out = pool.by_row(attend, tokens[:, :, 0], row_values=keys.size // HEAD_WIDTH // 16)
         return out.reshape(*qkv.shape[:2], -1)
 
     def _project(self, attended: Array, y_wide: Array) -> Array:
         return self._times("projection", attended, self._skip("attention_skip", y_wide))
 
-    def _leave(self, team: RowPool, z_wide: Array) -> Array:
+    def _leave(self, pool: RowPool, z_wide: Array) -> Array:
         if self.block.exit == "head":
             (rows, columns, _), patch = z_wide.shape, self.block.patch
-            head = team.by_token(functools.partial(self._times, "head"), z_wide)
+            head = pool.by_token(functools.partial(self._times, "head"), z_wide)
             pixels = head.reshape(rows, columns, patch, -1).swapaxes(1, 2)
             return pixels.reshape(rows * patch, columns * patch, -1)
         pooled = fn.pool(z_wide)
         if self.block.exit == "pool":
             return pooled
-        return team.by_token(lambda x: r8(self._times("down", x)), pooled)
+        return pool.by_token(lambda x: r8(self._times("down", x)), pooled)
 
-    def run(self, team: RowPool, previous: Array, skip: Array | None) -> tuple[Array, Array]:
+    def run(self, pool: RowPool, previous: Array, skip: Array | None) -> tuple[Array, Array]:
         """The block's output [H, W, C], and what its exit step hands to the next block."""
-        wide = self._enter(team, previous, skip)
+        wide = self._enter(pool, previous, skip)
         if self.block.kind != "bridge":
             attention: Callable[[RowPool, Array], Array] = (
                 self._window_attention if self.block.kind == "window" else self._global_attention
             )
-            wide = team.by_token(self._ffn, wide)
-            attended = attention(team, team.by_token(self._qkv, wide))
-            wide = team.by_token(self._project, attended, wide)
-        z = team.by_token(r8, wide)
-        return z, z if self.block.exit == "none" else self._leave(team, wide)
-
-
-# Walking the plan with the original's own arithmetic.
+            wide = pool.by_token(self._ffn, wide)
+            attended = attention(pool, pool.by_token(self._qkv, wide))
+            wide = pool.by_token(self._project, attended, wide)
+        z = pool.by_token(r8, wide)
+        return z, z if self.block.exit == "none" else self._leave(pool, wide)
 
 
 class ExactEngine(Engine):
@@ -198,8 +195,8 @@ class ExactEngine(Engine):
     def __init__(self, model: RendererModel, precision: str, threads: int) -> None:
         super().__init__(model, precision, threads)
         has_avx2 = instruction_set().name.startswith(("avx", "amx"))
-        product = TensorCore(precision == "exact-blackwell", has_avx2)
-        self._steps = [ExactBlock(model, block, product) for block in blocks_of(model.layout)]
+        gemm = TensorCore(precision == "exact-blackwell", has_avx2)
+        self._steps = [ExactBlock(model, block, gemm) for block in blocks_of(model.layout)]
 
     def passes(self, *, checked: bool) -> ExactPasses:
         return ExactPasses(self)
@@ -209,25 +206,25 @@ class ExactEngine(Engine):
         finest = 12 * self.layout.levels[0].width // self.layout.patch**2
         return self.plan_for(size).size.area * (finest + (350 if history else 150))
 
-    def walk(self, lanes: Array) -> Iterator[tuple[Block, Array, Array]]:
+    def walk(self, net_input: Array) -> Iterator[tuple[Block, Array, Array]]:
         """Each block, its output [H, W, C] in E4M3 codes, and what it hands to the next."""
-        x = lanes
+        x = net_input
         skips: dict[int | None, Array] = {}
-        with RowPool(self.threads) as team:
+        with RowPool(self.threads) as pool:
             for step in self._steps:
                 with np.errstate(over="ignore", invalid="ignore"):
-                    z, x = step.run(team, x, skips.pop(step.block.skip, None))
+                    z, x = step.run(pool, x, skips.pop(step.block.skip, None))
                 if step.block.exit in ("pool", "down"):
                     skips[step.block.index] = z
                 yield step.block, z, x
 
-    def _run(self, plan: Plan, lanes: Array) -> Array:
+    def _run(self, plan: Plan, net_input: Array) -> Array:
         try:
-            for _, _, handed_on in self.walk(lanes):
+            for _, _, handed_on in self.walk(net_input):
                 head = handed_on
         except MemoryError as error:
             raise RelumeError(
-                f"There is not enough memory for a {plan.size} field in exact precision. "
+                f"There is not enough memory for a {plan.size} input in exact precision. "
                 "Scale the frame down, or choose fp8."
             ) from error
         return head.astype(np.float32)

@@ -1,15 +1,10 @@
 """The per-pixel work as the original does it, with its half precision and its opaque output."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from relume.arrays import Array, white_of
-from relume.backends.base import FrameInputs
+from relume.backends.base import FrameInputs, Motion
 from relume.backends.passes import PixelPasses
-
-if TYPE_CHECKING:
-    from relume.backends.flow import Motion
 
 _GREATEST_HALF = 65504
 
@@ -41,10 +36,6 @@ class ExactPasses(PixelPasses):
 
     def supplied_motion(self, previous: Array, current: Array, vectors: Array) -> "Motion":
         """The original looks for no cut."""
-        from relume.backends.flow import (
-            Motion,  # OpenCV is slow to import, and stills do without it
-        )
-
         return Motion(vectors, None)
 
     def blend_history(self, inputs: FrameInputs, head: Array, blend_scale: float) -> Array:
@@ -62,13 +53,13 @@ class ExactPasses(PixelPasses):
         return super().enlarge_edit(edit, small, colour.clip(0, 1), repeats)
 
     def apply_edit(
-        self, frame: Array, inputs: FrameInputs, neural: Array, intensity: float
+        self, frame: Array, inputs: FrameInputs, predicted: Array, intensity: float
     ) -> Array:
-        picture = neural  # at full strength the original neither blends nor clamps
+        image = predicted  # at full strength the original neither blends nor clamps
         if inputs.mask is not None or intensity != 1:
             colour = truncate_to_half(inputs.colour) if frame.dtype == np.float32 else inputs.colour
             weight = intensity if inputs.mask is None else intensity * inputs.mask[..., :1]
-            picture = _fma(weight, neural - colour, colour).clip(0, 1)
+            image = _fma(weight, predicted - colour, colour).clip(0, 1)
         result = np.full_like(frame, white_of(frame))
-        result[..., :3] = store_as_original(picture, frame)
+        result[..., :3] = store_as_original(image, frame)
         return result

@@ -50,8 +50,8 @@ def check_device(device: str) -> torch.device:
     return probe.device
 
 
-def _is_cuda(place: torch.device) -> bool:
-    return place.type == "cuda"  # as ROCm also calls itself
+def _is_cuda(device: torch.device) -> bool:
+    return device.type == "cuda"  # as ROCm also calls itself
 
 
 class DeviceContext:
@@ -104,13 +104,13 @@ class DeviceContext:
         """Only pinned memory is copied while the GPU works. PyTorch keeps a pool of it."""
         return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=self.is_cuda)
 
-    def upload(self, picture: Array | Tensor) -> Tensor:
+    def upload(self, image: Array | Tensor) -> Tensor:
         """On this device. Any thread may upload an array; it waits for that copy alone."""
-        if isinstance(picture, Tensor):
-            return picture.detach().to(self.device)
+        if isinstance(image, Tensor):
+            return image.detach().to(self.device)
         with self._enough_memory("a frame"), self._api.stream(self._up):
-            staged = self._staging(picture.shape, getattr(torch, picture.dtype.name))
-            staged.numpy()[...] = picture
+            staged = self._staging(image.shape, getattr(torch, image.dtype.name))
+            staged.numpy()[...] = image
             tensor, done = staged.to(self.device, non_blocking=self.is_cuda), self._api.Event()
             done.record(self._up)
         done.synchronize()

@@ -2,14 +2,13 @@
 
 import abc
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from relume.arrays import LUMA, Array, white_of
-from relume.backends.base import Engine, FrameInputs, UpscalerEngine
+from relume.backends.base import Engine, FrameInputs, Motion, UpscalerEngine
 from relume.backends.passes import PixelPasses, make_input
 from relume.backends.torch.device import DeviceContext
 from relume.backends.torch.renderer import Network
@@ -19,12 +18,6 @@ from relume.models.base import Precision
 from relume.models.renderer.model import RendererModel
 from relume.models.renderer.plan import Plan, padded_size
 from relume.models.upscaler.model import UpscalerModel
-
-if TYPE_CHECKING:
-    from relume.backends.flow import Motion
-
-
-# The reference network as an engine, on any device that PyTorch has.
 
 
 def cpu_has_bf16() -> bool:
@@ -47,12 +40,12 @@ class DeviceEngine(Engine):
     def passes(self, *, checked: bool) -> PixelPasses:
         return TensorPasses(self)
 
-    def _run(self, plan: Plan, lanes: Array) -> Array:
-        with self.context.working(f"a {plan.size} field"):
-            return self.context.download(self.run_tensor(self.context.upload(lanes)).float())()
+    def _run(self, plan: Plan, net_input: Array) -> Array:
+        with self.context.working(f"a {plan.size} input"):
+            return self.context.download(self.run_tensor(self.context.upload(net_input)).float())()
 
     @abc.abstractmethod
-    def run_tensor(self, lanes: Tensor) -> Tensor:
+    def run_tensor(self, net_input: Tensor) -> Tensor:
         """As `run`, within `home.working`. The next run may overwrite the head."""
 
 
@@ -66,52 +59,47 @@ class TorchEngine(DeviceEngine):
         with self.context.working(f"the weights of {model.name}"), torch.device("cpu"):
             self.network = Network.from_model(model, precision).to(self.context.device)
 
-    def run_tensor(self, lanes: Tensor) -> Tensor:
-        return self.network(lanes[None])[0]
+    def run_tensor(self, net_input: Tensor) -> Tensor:
+        return self.network(net_input[None])[0]
 
 
 # The per-pixel work on a PyTorch device. The reference's steps run there as they are.
-
-_CUT, _SAMPLED = 0.3, slice(None, None, 5)  # as in `flow.supplied`
 
 
 class TensorPasses(PixelPasses):
     engine: DeviceEngine
 
-    def estimate_motion(self, previous: Tensor, current: Tensor) -> "Motion | None":
+    def estimate_motion(self, previous: Tensor, current: Tensor) -> Motion | None:
         """Optical flow is the one step that runs on the host."""
-        from relume.backends.flow import Motion
-
         home = self.engine.context
-        fetches = [home.download(picture) for picture in (previous, current)]
+        fetches = [home.download(image) for image in (previous, current)]
         moved = super().estimate_motion(
             *(PixelPasses.to_colour(self, fetch()) for fetch in fetches)
         )
         if moved is None:
             return None
-        pictures = moved.vectors, moved.confidence
-        return Motion(*(None if p is None else home.upload(p) for p in pictures))  # type: ignore[arg-type]
+        images = moved.vectors, moved.confidence
+        return Motion(*(None if p is None else home.upload(p) for p in images))  # type: ignore[arg-type]
 
-    def supplied_motion(
-        self, previous: Tensor, current: Tensor, vectors: Tensor
-    ) -> "Motion | None":
-        from relume.backends.flow import Motion
+    def supplied_motion(self, previous: Tensor, current: Tensor, vectors: Tensor) -> Motion | None:
+        """`flow.supplied`, on the device."""
+        from relume.backends.flow import CUT, SAMPLED_ROWS
 
-        steps = current[_SAMPLED].float() - previous[_SAMPLED]
+        steps = current[SAMPLED_ROWS].float() - previous[SAMPLED_ROWS]
         red, green, blue = (share * steps[..., i] for i, share in enumerate(LUMA.tolist()))
-        is_cut = (red + green + blue).abs().mean() > _CUT * white_of(current)
+        is_cut = (red + green + blue).abs().mean() > CUT * white_of(current)
         return None if is_cut else Motion(vectors, None)  # type: ignore[arg-type]
 
     def head(self, inputs: FrameInputs) -> Tensor:
-        field = padded_size(self.engine.layout, inputs.size)
-        return self.engine.run_tensor(make_input(inputs, field))
+        padded = padded_size(self.engine.layout, inputs.size)
+        return self.engine.run_tensor(make_input(inputs, padded))
 
 
 # The reference as an engine: one stream, NumPy arrays in and out.
 
 
-def _array(picture: Tensor) -> Array:
-    return np.array(picture[0].permute(1, 2, 0).cpu().numpy(), order="C")
+def _array(image: Tensor) -> Array:
+    return np.array(image[0].permute(1, 2, 0).cpu().numpy(), order="C")
 
 
 class TorchUpscalerEngine(UpscalerEngine):
@@ -154,29 +142,29 @@ class TorchUpscalerEngine(UpscalerEngine):
         past = self._state if not reset and self._carries_on(colour, size, hdr) else None
         odd = past is not None and not self._odd
         with self._context.working(f"upscaling to {size[1]}x{size[0]}"), torch.no_grad():
-            picture = self._picture(colour)
+            image = self._picture(colour)
             frame = Frame(
-                colour=picture,
+                colour=image,
                 motion=self._picture(np.zeros_like(colour[..., :2]) if motion is None else motion),
                 depth=None if depth is None else self._picture(depth),
                 jitter=self._picture(np.array(jitter)),
-                exposure=exposure_of(picture, hdr),
-                height=picture.new_full((1, 1, 1, 1), len(colour)),
-                reset=picture.new_full((1, 1, 1, 1), past is None, dtype=torch.bool),
+                exposure=exposure_of(image, hdr),
+                height=image.new_full((1, 1, 1, 1), len(colour)),
+                reset=image.new_full((1, 1, 1, 1), past is None, dtype=torch.bool),
             )
             past = past or State.blank(frame, size)
             shown, state = step(self._layout, self._weights, frame, past, hdr=hdr, odd=odd)
             self._state, self._hdr, self._odd = State(*(t.contiguous() for t in state)), hdr, odd
             return _array(expand(shown, hdr) / frame.exposure)
 
-    def export_state(self) -> dict[str, Array] | None:
+    def state_dict(self) -> dict[str, Array] | None:
         if self._state is None:
             return None
         state = {name: _array(tensor) for name, tensor in self._state._asdict().items()}
         state |= {name: state[name].reshape(-1) for name in ("jitter", "exposure")}
         return state | {"hdr": np.full(1, self._hdr, "f4"), "odd": np.full(1, self._odd, "f4")}
 
-    def import_state(self, state: Mapping[str, Array] | None) -> None:
+    def load_state_dict(self, state: Mapping[str, Array] | None) -> None:
         self._state = None
         if state is not None:
             self._state = State(*(self._picture(state[name]) for name in State._fields))

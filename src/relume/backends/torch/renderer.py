@@ -23,7 +23,7 @@ from relume.models.renderer.plan import SHIFTS, WINDOW, Block, blocks_of
 
 # The network's arithmetic, free of parameters.
 #
-# Letters in shapes: B pictures of H x W tokens with C channels; N windows; A heads of D = 32.
+# Letters in shapes: B images of H x W tokens with C channels; N windows; A heads of D = 32.
 
 Rounding = Callable[[Tensor], Tensor]
 
@@ -67,7 +67,9 @@ def split_heads(qkv: Tensor, scale: Tensor, r8: Rounding) -> tuple[Tensor, Tenso
     return r8(normalise(q) * scale[:, None, None]), r8(normalise(k)), r8(v)
 
 
-def window_attention(qkv: Tensor, scale: Tensor, prior: Tensor, phase: int, r8: Rounding) -> Tensor:
+def window_attention(
+    qkv: Tensor, scale: Tensor, position_bias: Tensor, phase: int, r8: Rounding
+) -> Tensor:
     """[B, H, W, 3C] to [B, H, W, C]. Positions outside the grid are zero tokens, not masked."""
     (dx, dy), (batch, height, width, _) = SHIFTS[phase], qkv.shape
     rows, columns = (round_up(side, WINDOW) // WINDOW for side in (height + dy, width + dx))
@@ -75,7 +77,7 @@ def window_attention(qkv: Tensor, scale: Tensor, prior: Tensor, phase: int, r8: 
     # A window's slots are numbered by 4x4 quadrant, then by rows within the quadrant.
     slots = qkv.reshape(batch, rows, 2, 4, columns, 2, 4, -1).permute(0, 1, 4, 2, 5, 3, 6, 7)
     q, k, v = split_heads(slots.reshape(batch * rows * columns, WINDOW**2, -1), scale, r8)
-    weight = bounded_exp(q @ k.mT + prior, WINDOW_EXP)  # [N, A, 64, 64]
+    weight = bounded_exp(q @ k.mT + position_bias, WINDOW_EXP)  # [N, A, 64, 64]
     out = r8(r8(weight / weight.sum(-1, keepdim=True)) @ v)  # [N, A, 64, D]
     out = out.transpose(1, 2).reshape(batch, rows, columns, 2, 2, 4, 4, -1)
     out = out.permute(0, 1, 3, 5, 2, 4, 6, 7).reshape(batch, rows * WINDOW, columns * WINDOW, -1)
@@ -112,8 +114,8 @@ def from_patches(tokens: Tensor, patch: int) -> Tensor:
     return tokens.unflatten(3, (patch, patch, -1)).transpose(2, 3).flatten(3, 4).flatten(1, 2)
 
 
-def _wide_product(x: Tensor, weight: Tensor) -> Tensor:
-    """The adapter and the head keep full precision: BF16 cannot hold an 8-bit picture's detail."""
+def _wide_matmul(x: Tensor, weight: Tensor) -> Tensor:
+    """The patch embedding and the head stay FP32: BF16 cannot hold an 8-bit image's detail."""
     with torch.autocast(x.device.type, enabled=False):
         return x.to(weight.dtype) @ weight
 
@@ -121,7 +123,7 @@ def _wide_product(x: Tensor, weight: Tensor) -> Tensor:
 class BlockModule(nn.Module):
     """One block of the plan. It has those of the parameters below that `Block.shapes` lists."""
 
-    adapter: Tensor
+    adapter: Tensor  # the patch embedding
     up: Tensor
     up_scale: Tensor
     skip_scale: Tensor
@@ -132,7 +134,7 @@ class BlockModule(nn.Module):
     ffn_skip: Tensor
     qkv: Tensor
     head_scale: Tensor
-    prior: Tensor
+    prior: Tensor  # the position bias
     projection: Tensor
     attention_skip: Tensor
     down: Tensor
@@ -147,7 +149,7 @@ class BlockModule(nn.Module):
 
     def enter(self, z: Tensor, skip: Tensor | None) -> Tensor:
         if self.block.entry == "adapter":
-            return _wide_product(to_patches(z, self.block.patch), self.adapter)
+            return _wide_matmul(to_patches(z, self.block.patch), self.adapter)
         if skip is None:
             return z
         coarse = z @ self.up if self.block.entry == "up" else z * self.up_scale
@@ -182,7 +184,7 @@ class BlockModule(nn.Module):
         if self.block.exit == "none":
             return z
         if self.block.exit == "head":
-            return from_patches(_wide_product(z_wide, self.head), self.block.patch)
+            return from_patches(_wide_matmul(z_wide, self.head), self.block.patch)
         pooled = self.r8(pool(z_wide))
         return pooled if self.block.exit == "pool" else self.r8(pooled @ self.down)
 
@@ -195,7 +197,7 @@ class BlockModule(nn.Module):
 
 
 class Network(nn.Module):
-    """Lanes [B, Fh, Fw, 16] to head values [B, Fh, Fw, 4]."""
+    """Input channels [B, Fh, Fw, 16] to head values [B, Fh, Fw, 4]."""
 
     def __init__(
         self,
@@ -215,9 +217,9 @@ class Network(nn.Module):
             step.load_state_dict({name: torch.tensor(value) for name, value in weights.items()})
         return network
 
-    def walk(self, lanes: Tensor) -> Iterator[tuple[Block, Tensor, Tensor]]:
+    def walk(self, net_input: Tensor) -> Iterator[tuple[Block, Tensor, Tensor]]:
         """Each block in turn, with its output and what it hands on."""
-        x = lanes
+        x = net_input
         skips: dict[int, Tensor] = {}
         for step in self.steps:
             block = step.block
@@ -226,7 +228,7 @@ class Network(nn.Module):
                 skips[block.index] = z
             yield block, z, x
 
-    def forward(self, lanes: Tensor) -> Tensor:
-        for _, _, handed_on in self.walk(lanes):
+    def forward(self, net_input: Tensor) -> Tensor:
+        for _, _, handed_on in self.walk(net_input):
             head = handed_on
         return head

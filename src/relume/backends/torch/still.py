@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from relume.backends.base import FrameInputs, RenderEngine
+from relume.backends.base import FP32_RATE, FrameInputs, RenderEngine
 from relume.backends.passes import PixelPasses
 from relume.backends.torch.device import DeviceContext
 from relume.backends.torch.engine import TensorPasses
@@ -244,6 +244,10 @@ class StillEngine(RenderEngine):
 
     def macs(self, size: Size) -> int:
         return self._model.macs(size)
+
+    @property
+    def mac_rate(self) -> float:
+        return FP32_RATE * self.threads if self.device == "cpu" else super().mac_rate
 
     def peak_bytes(self, size: Size, *, history: bool) -> int:
         weights = sum(parameter.nbytes for parameter in self.network.parameters())

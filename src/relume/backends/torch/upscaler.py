@@ -1,7 +1,7 @@
 """The whole upscaler in plain PyTorch: batched, trainable, and the measure of other engines.
 
 Letters in shapes: B streams; h x w render pixels; Hc x Wc canvas pixels; H x W output pixels.
-Pictures are [B, channels, height, width]. Positions are (x, y), with pixel p's centre at p + 0.5.
+Images are [B, channels, height, width]. Positions are (x, y), with pixel p's centre at p + 0.5.
 """
 
 from collections.abc import Mapping
@@ -231,8 +231,8 @@ def warp_history(
     height, width = state.history.shape[2:]
     scale = pair(width / frame.colour.shape[3], height / frame.colour.shape[2], shares)
 
-    def under(picture: Tensor) -> Tensor:
-        return take(take(picture, x.floor(), 3), y.floor(), 2)
+    def under(image: Tensor) -> Tensor:
+        return take(take(image, x.floor(), 3), y.floor(), 2)
 
     fallback = under(compress(state.exposure * frame.colour, hdr))
 
@@ -252,10 +252,10 @@ def warp_history(
     return fetch(centre.where(without_a, far)).lerp(fetch(centre.where(without_b, near)), share)
 
 
-# The learned residual, which is ours: a sharp picture at three times the render size.
+# The learned residual, which is ours: a sharp image at three times the render size.
 #
 # A Gaussian has no negative weights, so alone it is blurrier than Lanczos wherever there is no
-# history. A gate mixes this picture into the filter's colour.
+# history. A gate mixes this image into the filter's colour.
 
 
 def draw_detail(
@@ -297,7 +297,9 @@ def step(
     features = inputs[:, L.FEATURES].lerp(
         head[:, L.FEATURE_VALUES].tanh(), head[:, L.FEATURE_GATES].sigmoid()
     )
-    gates = [L.GATE_NEW, L.GATE_KEEP, L.GATE_SHOW] + [L.GATE_DETAIL] * layout.residual
+    gates = [L.GATE_NEW, L.GATE_KEEP, L.GATE_SHOW]
+    if layout.residual:
+        gates.append(L.GATE_DETAIL)
     colour = compress(frame.exposure * frame.colour, hdr)
     values = [colour, head[:, L.CANDIDATES].softmax(1), head[:, gates].sigmoid()]
     a, b = (L.MOST_INVERSE_WIDTH * head[:, L.WIDTHS].sigmoid()).unbind(1)

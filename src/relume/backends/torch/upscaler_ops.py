@@ -25,7 +25,7 @@ from relume.models.upscaler.layout import (
     WINDOW,
 )
 
-# Looking pictures up. Every lookup clamps at the edge.
+# Looking images up. Every lookup clamps at the edge.
 
 
 def pair(x: float, y: float, like: Tensor) -> Tensor:
@@ -45,42 +45,42 @@ def inside(at: Tensor, height: int, width: int) -> Tensor:
     return (x >= 0) & (x <= width) & (y >= 0) & (y <= height)
 
 
-def neighbours(picture: Tensor, offsets: Iterable[tuple[int, int]]) -> Tensor:
-    """The picture at each (dy, dx), up to 2 away: [B, offsets, C, h, w]."""
-    height, width = picture.shape[2:]
-    padded = F.pad(picture, (2, 2, 2, 2), "replicate")
+def neighbours(image: Tensor, offsets: Iterable[tuple[int, int]]) -> Tensor:
+    """The image at each (dy, dx), up to 2 away: [B, offsets, C, h, w]."""
+    height, width = image.shape[2:]
+    padded = F.pad(image, (2, 2, 2, 2), "replicate")
     moved = [padded[:, :, 2 + y : 2 + y + height, 2 + x : 2 + x + width] for y, x in offsets]
     return torch.stack(moved, 1)
 
 
-def take(picture: Tensor, index: Tensor, axis: int) -> Tensor:
+def take(image: Tensor, index: Tensor, axis: int) -> Tensor:
     """Each stream's own rows (axis 2) or columns (axis 3). `index` is [B, n] whole numbers."""
-    index = index.long().clamp(0, picture.shape[axis] - 1).to(picture.device)
+    index = index.long().clamp(0, image.shape[axis] - 1).to(image.device)
     index = index[:, None, :, None] if axis == 2 else index[:, None, None, :]
-    shape = list(picture.shape)
+    shape = list(image.shape)
     shape[axis] = -1
-    return picture.gather(axis, index.expand(shape))
+    return image.gather(axis, index.expand(shape))
 
 
-def bilinear(picture: Tensor, at: Tensor) -> Tensor:
+def bilinear(image: Tensor, at: Tensor) -> Tensor:
     """At positions [B, 2, rows, columns]."""
-    height, width = picture.shape[2:]
+    height, width = image.shape[2:]
     # With plain numbers, since a CUDA graph cannot hold the upload of a tensor of them.
     grid = torch.stack([at[:, 0] * (2 / width), at[:, 1] * (2 / height)], -1) - 1
-    return F.grid_sample(picture, grid, "bilinear", "border", False)
+    return F.grid_sample(image, grid, "bilinear", "border", False)
 
 
-def bilinear_lines(picture: Tensor, x: Tensor, y: Tensor) -> Tensor:
+def bilinear_lines(image: Tensor, x: Tensor, y: Tensor) -> Tensor:
     """Where the columns x [B, columns] cross the rows y [B, rows]."""
     for at, axis in ((x - 0.5, 3), (y - 0.5, 2)):
         low = at.floor()
-        share = (at - low).to(picture)
+        share = (at - low).to(image)
         share = share[:, None, :, None] if axis == 2 else share[:, None, None, :]
-        picture = take(picture, low, axis).lerp(take(picture, low + 1, axis), share)
-    return picture
+        image = take(image, low, axis).lerp(take(image, low + 1, axis), share)
+    return image
 
 
-def catmull_rom(picture: Tensor, at: Tensor) -> Tensor:
+def catmull_rom(image: Tensor, at: Tensor) -> Tensor:
     """4x4 taps without the corners, renormalised. Each axis' middle pair is one bilinear tap."""
     first = (at - 0.5).floor() + 0.5
     t = at - first
@@ -88,11 +88,11 @@ def catmull_rom(picture: Tensor, at: Tensor) -> Tensor:
     middle = 1 - before - after
     between = first + t * (0.5 + t * (2 - 1.5 * t)) / middle
     taps = ((first - 1, before), (between, middle), (first + 2, after))
-    total, weights = picture.new_zeros(()), picture.new_zeros(())
+    total, weights = image.new_zeros(()), image.new_zeros(())
     for column, row in ((1, 1), (0, 1), (2, 1), (1, 0), (1, 2)):
         (x, across), (y, down) = taps[column], taps[row]
         weight = across[:, :1] * down[:, 1:]
-        total = total + weight * bilinear(picture, torch.cat([x[:, :1], y[:, 1:]], 1))
+        total = total + weight * bilinear(image, torch.cat([x[:, :1], y[:, 1:]], 1))
         weights = weights + weight
     return total / weights
 
@@ -117,18 +117,18 @@ def gaussian(values: Tensor, exponents: Tensor, x: Tensor, y: Tensor) -> tuple[T
     return total / weights, weights
 
 
-def reduce(picture: Tensor) -> Tensor:
+def reduce(image: Tensor) -> Tensor:
     """Three pixels to two, across and then down, without overshoot."""
     for _ in range(2):
-        count = picture.shape[3]
-        padded = torch.cat([picture[..., :1]] * 2 + [picture] + [picture[..., -1:]] * 2, 3)
+        count = image.shape[3]
+        padded = torch.cat([image[..., :1]] * 2 + [image] + [image[..., -1:]] * 2, 3)
         halves = []
         for start, weights in ((0, REDUCTION), (2, REDUCTION[::-1])):
             taps = torch.stack([padded[..., start + i :: 3][..., : count // 3] for i in range(5)])
-            total = (taps * picture.new_tensor(weights)[:, None, None, None, None]).sum(0)
+            total = (taps * image.new_tensor(weights)[:, None, None, None, None]).sum(0)
             halves.append(total.clamp(taps.amin(0), taps.amax(0)))
-        picture = torch.stack(halves, 4).flatten(3).mT
-    return picture
+        image = torch.stack(halves, 4).flatten(3).mT
+    return image
 
 
 # A block's arithmetic. Tokens are [B, rows, columns, C], in A heads of D = 32 channels.
@@ -198,7 +198,7 @@ def expand(value: Tensor, hdr: bool) -> Tensor:
     return (torch.exp(value.clamp(RANGE_FLOOR, RANGE_CEILING) / _SLOPE) - 1) / RANGE_GAIN
 
 
-# The costliest operations, which training on a CPU replaces with native twins.
+# The costliest operations, which training on a CPU replaces with native kernels.
 
 
 class Operations(NamedTuple):

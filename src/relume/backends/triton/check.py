@@ -28,31 +28,31 @@ def relative_error(got: Tensor, want: Tensor) -> float:
     return float((got - want).norm() / want.norm().clamp(min=1e-20))
 
 
-def trial_field(layout: Layout) -> Size:
+def trial_size(layout: Layout) -> Size:
     """Small, with partial windows, margins, and more than one group of global tokens."""
     quads = (min((tokens << len(layout.levels)) // 4 | 1, _MOST_QUADS) for tokens in (9, 5))
     return Size(*(layout.quad * side for side in quads))
 
 
-def trial_lanes(field: Size, place: torch.device) -> Tensor:
+def trial_input(padded: Size, device: torch.device) -> Tensor:
     """As a frame would give them: noise, colour and history, and the controls at rest."""
     rng = np.random.default_rng(0)
-    lanes = np.zeros((field.height, field.width, INPUT_CHANNELS), np.float16)
-    lanes[..., :3] = rng.standard_normal((*lanes.shape[:2], 3))
-    lanes[..., 4:10] = rng.uniform(-1 / 16, 1 / 16, (*lanes.shape[:2], 6))
-    lanes[..., [3, 11, 12]], lanes[..., 13:15] = 1, -1
-    return torch.tensor(lanes, dtype=torch.float32, device=place)
+    net_input = np.zeros((padded.height, padded.width, INPUT_CHANNELS), np.float16)
+    net_input[..., :3] = rng.standard_normal((*net_input.shape[:2], 3))
+    net_input[..., 4:10] = rng.uniform(-1 / 16, 1 / 16, (*net_input.shape[:2], 6))
+    net_input[..., [3, 11, 12]], net_input[..., 13:15] = 1, -1
+    return torch.tensor(net_input, dtype=torch.float32, device=device)
 
 
 def block_errors(
-    engine: TritonEngine, model: RendererModel, lanes: Tensor
+    engine: TritonEngine, model: RendererModel, net_input: Tensor
 ) -> Iterator[tuple[float, Tensor]]:
     """Each block's error on the reference's own input, and what the reference hands on."""
-    buffers = engine.make_buffers(Size(lanes.shape[1], lanes.shape[0]))
-    levels, x = buffers.levels, lanes[None]
+    buffers = engine.make_buffers(Size(net_input.shape[1], net_input.shape[0]))
+    levels, x = buffers.levels, net_input[None]
     skips: dict[int | None, Tensor] = {}
     for block in buffers.plan.blocks:
-        with torch.device(lanes.device):  # one block at a time, to hold few weights in FP32
+        with torch.device(net_input.device):  # one block at a time, to hold few weights in FP32
             step = BlockModule(block, engine.precision)
             weights = model.block_weights(block, engine.precision)
             step.load_state_dict({name: torch.tensor(value) for name, value in weights.items()})
@@ -61,7 +61,7 @@ def block_errors(
         if block.entry != "adapter":
             for level, values in inputs.items():
                 levels[level].copy_(to_operands(values[0], levels[level].dtype))
-        engine.run_block(block, buffers, Source(lanes))
+        engine.run_block(block, buffers, Source(net_input))
         z, x = step(x, skip)
         pairs = [(buffers.head, x)] if block.exit == "head" else [(levels[block.level], z)]
         if block.exit in ("pool", "down"):
@@ -76,32 +76,36 @@ def hold(subject: str, error: float, tolerance: float) -> None:
         raise RelumeError(f"{subject} is {error:.1%} from the reference, over {tolerance:.0%}.")
 
 
-def check_lanes(engine: TritonEngine, frame: FrameInputs, lanes: Tensor) -> None:
-    """The first block must make the same of a frame as of the reference's lanes for it."""
-    buffers, outputs = engine.make_buffers(Size(lanes.shape[1], lanes.shape[0])), []
-    for source in (frame_source(frame), Source(lanes)):
+def check_input(engine: TritonEngine, frame: FrameInputs, net_input: Tensor) -> None:
+    """The first block must make the same of a frame as of the reference's input channels for it."""
+    buffers, outputs = engine.make_buffers(Size(net_input.shape[1], net_input.shape[0])), []
+    for source in (frame_source(frame), Source(net_input)):
         engine.run_block(buffers.plan.blocks[0], buffers, source)
         outputs.append(from_operands(buffers.levels[0]))
-    hold("The making of lanes", relative_error(*outputs), TOLERANCES[engine.precision][0])
+    hold(
+        "The making of the input channels",
+        relative_error(*outputs),
+        TOLERANCES[engine.precision][0],
+    )
 
 
 def _check_tiles(engine: TritonEngine, model: RendererModel) -> None:
     subject = repr((model.digest(), engine.precision, sorted(engine.tiles.items())))
-    if engine.notes.read(subject) == "passed":
+    if engine.cache.read(subject) == "passed":
         return
     of_block, of_head = TOLERANCES[engine.precision]
     with engine.context.working("the first-use check"):
-        lanes = trial_lanes(trial_field(model.layout), engine.context.device)
-        for index, (error, head) in enumerate(block_errors(engine, model, lanes)):  # noqa: B007
+        net_input = trial_input(trial_size(model.layout), engine.context.device)
+        for index, (error, head) in enumerate(block_errors(engine, model, net_input)):  # noqa: B007
             hold(f"Block {index}", error, of_block)
-        first = engine.run_tensor(lanes).to(torch.float32, copy=True)
+        first = engine.run_tensor(net_input).to(torch.float32, copy=True)
         hold("The head", relative_error(first, head), of_head)
         engine.run_tensor(
-            lanes.flip(0)
+            net_input.flip(0)
         ).zero_()  # records the graph, and leaves other values behind
-        if not torch.equal(engine.run_tensor(lanes).float(), first):
+        if not torch.equal(engine.run_tensor(net_input).float(), first):
             raise RelumeError("A replayed frame differs from the same frame launched directly.")
-    engine.notes.write(subject, "passed")
+    engine.cache.write(subject, "passed")
 
 
 def check(engine: TritonEngine, model: RendererModel) -> None:
@@ -116,5 +120,5 @@ def check(engine: TritonEngine, model: RendererModel) -> None:
             raise
         engine.use_tiles(engine.plain_tiles)
         _check_tiles(engine, model)
-        tuning.remember(engine.tiles, engine.notes)
+        tuning.remember(engine.tiles, engine.cache)
         _log.warning("Triton's fastest tiles failed their check, so plainer ones run. %s", error)

@@ -29,13 +29,13 @@ from relume.models.renderer.plan import Block, blocks_of, make_plan, padded_size
 _TUNED_AT = Size(1920, 1080)
 
 
-def target_of(place: torch.device) -> Target:
-    """With `place` as the current device."""
+def target_of(device: torch.device) -> Target:
+    """With `device` as the current device."""
     if triton.knobs.runtime.interpret:
         return INTERPRETER
-    if place.type != "cuda":
+    if device.type != "cuda":
         raise RelumeError(
-            f"The triton backend needs an NVIDIA or AMD GPU, and the device is {place.type!r}. "
+            f"The triton backend needs an NVIDIA or AMD GPU, and the device is {device.type!r}. "
             "Choose another backend, or run `relume doctor` to see what is missing."
         )
     driver = triton.runtime.driver.active
@@ -45,7 +45,7 @@ def target_of(place: torch.device) -> Target:
             f"The triton backend needs compute capability 8.0 (RTX 30 or A100) or more, and this "
             f"GPU has {found.arch / 10}. Choose the torch backend."
         )
-    shared = driver.utils.get_device_properties(place.index)["max_shared_mem"]
+    shared = driver.utils.get_device_properties(device.index)["max_shared_mem"]
     return Target(f"sm_{found.arch}" if found.backend == "cuda" else found.arch, shared)
 
 
@@ -68,13 +68,12 @@ class TritonEngine(DeviceEngine):
         self, model: RendererModel, precision: Precision, threads: int, device: str
     ) -> None:
         super().__init__(model, precision, threads, device)
-        place = self.context.device
         with self.context.working(f"the weights of {model.name}"):
-            self.target = target = target_of(place)
-            gpu = torch.cuda.get_device_name(place) if self.context.is_cuda else None
-            self.notes = AutotuneCache(gpu, target)
+            self.target = target = target_of(self.context.device)
+            gpu = torch.cuda.get_device_name(self.context.device) if self.context.is_cuda else None
+            self.cache = AutotuneCache(gpu, target)
             self._weights = [
-                pack_block(model, block, precision, target, place)
+                pack_block(model, block, precision, target, self.context.device)
                 for block in blocks_of(model.layout)
             ]
             options = {
@@ -95,16 +94,16 @@ class TritonEngine(DeviceEngine):
         self._buffers: Buffers | None = None
         self._replay: Callable[[], None] | None = None
 
-    def make_buffers(self, field: Size, place: torch.device | None = None) -> Buffers:
-        plan = make_plan(self.layout, field)
-        return Buffers(plan, self.target, self.precision, place or self.context.device)
+    def make_buffers(self, padded: Size, device: torch.device | None = None) -> Buffers:
+        plan = make_plan(self.layout, padded)
+        return Buffers(plan, self.target, self.precision, device or self.context.device)
 
-    def _shapes(self, place: torch.device) -> dict[str, Launch]:
-        buffers = self.make_buffers(padded_size(self.layout, _TUNED_AT), place)
+    def _shapes(self, device: torch.device) -> dict[str, Launch]:
+        buffers = self.make_buffers(padded_size(self.layout, _TUNED_AT), device)
         return shapes_of(self._weights, buffers, _TUNED_AT)
 
     def _tuned(self, options: dict[str, list[Tiles]]) -> dict[str, Tiles]:
-        known = tuning.remembered(options, self.notes)
+        known = tuning.remembered(options, self.cache)
         if known.keys() == options.keys():
             return known
         new = [
@@ -112,28 +111,30 @@ class TritonEngine(DeviceEngine):
             for shape, launch in self._shapes(self.context.device).items()
             if shape not in known
         ]
-        return known | tuning.tune(new, options, self.notes, self.context, self.threads)
+        return known | tuning.tune(new, options, self.cache, self.context, self.threads)
 
     def run_frame(self, frame: FrameInputs) -> Tensor:
-        """As `run_tensor`, from a frame's tensors. The lanes are made window by window."""
+        """As `run_tensor`, from a frame's tensors. The input is made window by window."""
         return self._walk(padded_size(self.layout, frame.size), frame_source(frame))
 
-    def run_tensor(self, lanes: Tensor) -> Tensor:
-        return self._walk(Size(lanes.shape[1], lanes.shape[0]), Source(lanes.contiguous()))
+    def run_tensor(self, net_input: Tensor) -> Tensor:
+        return self._walk(
+            Size(net_input.shape[1], net_input.shape[0]), Source(net_input.contiguous())
+        )
 
     def run_block(self, block: Block, buffers: Buffers, source: Source) -> None:
         for launch in BlockProgram(block, self._weights[block.index], buffers).launches(source):
             launch.run(self.tiles[launch.shape])
 
-    def _walk(self, field: Size, source: Source) -> Tensor:
+    def _walk(self, padded: Size, source: Source) -> Tensor:
         """The first block reads the caller's tensors and controls, so only the rest is a graph.
 
         It is recorded at a size's second frame: stills need none, and the first loads the kernels.
         """
         buffers, is_new = self._buffers, False
-        if buffers is None or buffers.plan.size != field:
+        if buffers is None or buffers.plan.size != padded:
             buffers = self._buffers = self._replay = None  # free the old before making the new
-            buffers, is_new = self.make_buffers(field), True
+            buffers, is_new = self.make_buffers(padded), True
         first, *others = buffers.plan.blocks
 
         def rest() -> None:

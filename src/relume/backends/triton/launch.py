@@ -25,7 +25,7 @@ class Target:
 
     @property
     def half(self) -> torch.dtype:
-        """The type of the adapter, the head, and operands that are not FP8.
+        """The type of the patch embedding, the head, and operands that are not FP8.
 
         FP16 and not BF16: the residual stream is stored in it, and needs its three more bits.
         """
@@ -79,7 +79,7 @@ class Launch:
     def shape(self) -> str:
         """The same for all launches that share their tiles, whatever the frame's size."""
         constants = " ".join(f"{name}={value}" for name, value in self.constants.items())
-        return f"{self.name} {constants}".replace("ENTRY=lanes", "ENTRY=frame")
+        return f"{self.name} {constants}".replace("ENTRY=input", "ENTRY=frame")
 
     def run(self, tiles: Tiles, *, compile_only: bool = False) -> Any:
         """Returns the compiled kernel. From 3.9 on, Triton fuses no FMA unless it is told to."""

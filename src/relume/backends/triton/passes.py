@@ -13,8 +13,8 @@ from relume.backends.passes import GUIDED_FILTER, make_input
 from relume.backends.torch.engine import TensorPasses
 from relume.backends.triton import check
 from relume.backends.triton.engine import TritonEngine
-from relume.backends.triton.kernels import guided
-from relume.backends.triton.kernels import pixels as kernels
+from relume.backends.triton.kernels import passes as kernels
+from relume.backends.triton.kernels.passes import evaluate_edit, fit_edit
 from relume.backends.triton.launch import Launch
 from relume.errors import first_line
 from relume.models.renderer.plan import padded_size
@@ -44,7 +44,7 @@ class TritonPasses(TensorPasses):
             colour, kernels.to_colour, frame, colour, size_of(frame).area, **_format(frame)
         )
 
-    def watch(self, colour: Tensor) -> Tensor:
+    def keep_input(self, colour: Tensor) -> Tensor:
         """In 8 bits, as optical flow sees it anyway: a quarter as much to hold and to download."""
         return colour.mul(255).round_().to(torch.uint8)
 
@@ -57,17 +57,17 @@ class TritonPasses(TensorPasses):
 
     def blend_history(self, inputs: FrameInputs, head: Tensor, blend_scale: float) -> Tensor:
         """The result takes the place of the reprojected history, which nothing reads again."""
-        pictures: list[Any] = [inputs.colour, head, inputs.history, inputs.confidence]
-        neural = torch.empty_like(pictures[0]) if pictures[2] is None else pictures[2]
+        images: list[Any] = [inputs.colour, head, inputs.history, inputs.confidence]
+        predicted = torch.empty_like(images[0]) if images[2] is None else images[2]
         numbers = *inputs.size, head.shape[1], float(blend_scale)
-        return _fill(neural, kernels.blend_history, *pictures, neural, *numbers)
+        return _fill(predicted, kernels.blend_history, *images, predicted, *numbers)
 
     def enlarge_edit(self, edit: Tensor, small: Tensor, colour: Tensor, repeats: bool) -> Tensor:
         linears, result = edit.new_empty((*edit.shape, 4)), torch.empty_like(colour)
         size, small_size = size_of(colour), size_of(small)
         _fill(
             edit,
-            guided.fit_edit,
+            fit_edit,
             edit,
             small,
             linears,
@@ -76,22 +76,22 @@ class TritonPasses(TensorPasses):
             REPEATS=repeats,
         )
         arguments = linears, colour, result, *size, *small_size
-        return _fill(result, guided.evaluate_edit, *arguments, REPEATS=repeats)
+        return _fill(result, evaluate_edit, *arguments, REPEATS=repeats)
 
     def apply_edit(
-        self, frame: Tensor, inputs: FrameInputs, neural: Tensor, intensity: float
+        self, frame: Tensor, inputs: FrameInputs, predicted: Tensor, intensity: float
     ) -> Tensor:
         result = torch.empty_like(frame)
-        pictures = frame, inputs.colour, neural, inputs.mask, result
+        images = frame, inputs.colour, predicted, inputs.mask, result
         numbers = inputs.size.area, float(intensity)
-        return _fill(result, kernels.apply_edit, *pictures, *numbers, **_format(frame))
+        return _fill(result, kernels.apply_edit, *images, *numbers, **_format(frame))
 
 
 def check_passes(fast: TritonPasses) -> None:
     """Raise an error unless each step agrees with PyTorch's. A pass is remembered."""
     engine, reference = fast.engine, TensorPasses(fast.engine)
     subject = repr(("pixels", sorted(engine.tiles.items())))
-    if engine.notes.read(subject) == "passed":
+    if engine.cache.read(subject) == "passed":
         return
     generator = torch.Generator().manual_seed(0)
 
@@ -107,15 +107,15 @@ def check_passes(fast: TritonPasses) -> None:
     with engine.context.working("the first-use check"):
         frame, head = (random(3) * 255).to(torch.uint8), (random(4) * 2 - 1).to(engine.target.half)
         inputs = FrameInputs(random(3), random(3), random(), random(3), counter=1)
-        lanes = make_input(inputs, padded_size(engine.layout, inputs.size))
-        check.check_lanes(engine, inputs, lanes)
+        net_input = make_input(inputs, padded_size(engine.layout, inputs.size))
+        check.check_input(engine, inputs, net_input)
         compare("to_colour", frame)
         compare("reproject", random(3), random(2) * 8 - 4)
         compare("apply_edit", frame, inputs, random(3), 0.8)
         edit, small = (random(3)[:5, :9].contiguous() for _ in range(2))
         compare("enlarge_edit", edit - small, small, random(3), False)
         compare("blend_history", inputs, head, 0.75)
-    engine.notes.write(subject, "passed")
+    engine.cache.write(subject, "passed")
 
 
 def checked_passes(engine: TritonEngine) -> TensorPasses:

@@ -11,7 +11,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from relume.backends.base import FrameInputs
-from relume.backends.triton.kernels import attention, ends, products, window
+from relume.backends.triton.kernels import blocks
 from relume.backends.triton.launch import Launch, Target
 from relume.errors import RelumeError
 from relume.geometry import round_up
@@ -30,14 +30,14 @@ class Buffers:
     """Blocks work in place, so each level has one buffer, which is also its skip."""
 
     def __init__(
-        self, plan: Plan, target: Target, precision: Precision, place: torch.device
+        self, plan: Plan, target: Target, precision: Precision, device: torch.device
     ) -> None:
         self.plan, self.fp8 = plan, precision == "fp8"
         self._widest_fused = target.widest_fused(precision)
         operand, half = target.operand(precision), target.half
 
         def empty(*shape: int, dtype: torch.dtype = operand) -> Tensor:
-            return torch.empty(shape, dtype=dtype, device=place)
+            return torch.empty(shape, dtype=dtype, device=device)
 
         widths = {block.level: block.width for block in plan.blocks}
         shapes = [(grid.height, grid.width, widths[i]) for i, grid in enumerate(plan.grids)]
@@ -63,7 +63,7 @@ class Buffers:
                     spare = max(spare, 3 * values)
                 elif block.exit == "down":
                     spare = max(spare, plan.grids[block.level + 1].area * block.width)
-        self.inner = empty(inner)  # what an FFN or an attention hands to its last product
+        self.inner = empty(inner)  # what an FFN or an attention hands to its last GEMM
         self.spare = empty(spare)  # global queries, keys and values, or pooled tokens
 
     def is_fused(self, block: Block) -> bool:
@@ -116,7 +116,7 @@ def from_operands(operands: Tensor) -> Tensor:
 
 
 def pack_block(
-    model: RendererModel, block: Block, precision: Precision, target: Target, place: torch.device
+    model: RendererModel, block: Block, precision: Precision, target: Target, device: torch.device
 ) -> Weights:
     packed = {}
     for name, values in model.block_weights(block, precision).items():
@@ -126,9 +126,9 @@ def pack_block(
                 f"Tensor {block.key(name)} of {model.name} has values too large for the triton "
                 "backend, which works in FP16. Choose the torch backend."
             )
-        tensor = torch.tensor(values, device=place)
+        tensor = torch.tensor(values, device=device)
         if name == "prior":  # from slots that go quadrant by quadrant to slots that go by rows
-            slots = torch.arange(64, device=place).view(2, 2, 4, 4).transpose(1, 2).flatten()
+            slots = torch.arange(64, device=device).view(2, 2, 4, 4).transpose(1, 2).flatten()
             tensor = tensor[:, slots[:, None], slots].contiguous()
         elif tensor.ndim > 1:
             tensor = tensor.mT.contiguous()  # the matrices of all branches so lie side by side
@@ -136,11 +136,11 @@ def pack_block(
     return Weights(**packed)
 
 
-# What the first block reads: whole lanes, or a frame to make them from.
+# What the first block reads: a whole input, or a frame to make it from.
 
 
 class Frame(NamedTuple):
-    """A kernel's argument. `colour` stands in for a picture that is missing, and is not read."""
+    """A kernel's argument. `colour` stands in for an image that is missing, and is not read."""
 
     colour: Tensor
     history: Tensor
@@ -163,20 +163,17 @@ class Source(NamedTuple):
 
 
 def frame_source(inputs: FrameInputs) -> Source:
-    """The pictures of `inputs` are contiguous float32 tensors on the device."""
+    """The images of `inputs` are contiguous float32 tensors on the device."""
     optional: list[Any] = [inputs.history, inputs.confidence, inputs.mask]
-    switches = sum(1 << i for i, picture in enumerate(optional) if picture is not None)
+    switches = sum(1 << i for i, image in enumerate(optional) if image is not None)
     if inputs.auto_mask:
         switches += 8 * (1 if inputs.mask is None else inputs.mask_blend)
     colour = cast(Tensor, inputs.colour)
-    history, confidence, mask = (colour if picture is None else picture for picture in optional)
+    history, confidence, mask = (colour if image is None else image for image in optional)
     skin = inputs.skin if inputs.skin >= 0 else inputs.structure
     strengths = map(float, (inputs.style / 128, inputs.tone, inputs.structure, skin))
     key = ((inputs.counter * 0x9E3779B9 ^ 0x243F6A88) + 2**31) % 2**32 - 2**31
     return Source(Frame(colour, history, confidence, mask, *strengths), *inputs.size, key, switches)
-
-
-# From a block of the plan to its launches.
 
 
 class BlockProgram:
@@ -185,11 +182,11 @@ class BlockProgram:
         self._level, self._grid = buffers.levels[block.level], buffers.plan.grids[block.level]
 
     def launches(self, first: Source) -> Iterator[Launch]:
-        """Only the block with the adapter reads `first`."""
+        """Only the block with the patch embedding reads `first`."""
         block, levels = self._block, self._buffers.levels
         entry: str = block.entry
         if entry == "adapter":
-            source, entry = first, "frame" if isinstance(first.values, Frame) else "lanes"
+            source, entry = first, "frame" if isinstance(first.values, Frame) else "input"
         else:
             source = Source(None if entry == "none" else levels[block.level + 1])
         if self._buffers.is_fused(block):
@@ -228,7 +225,7 @@ class BlockProgram:
         out = buffers.levels[block.level + 1] if pools else out
         windows = self._windows(*shift, pools=pools)
         return Launch(
-            window.window_block,
+            blocks.window_block,
             lambda _: windows,
             (self._level, source.values, out, self._weights, *self._grid, *shift, *source[1:]),
             self._constants(
@@ -242,7 +239,7 @@ class BlockProgram:
     def _enter(self, source: Source, entry: str) -> Launch:
         weights = self._weights.only("adapter", "up", "up_scale", "skip_scale")
         return Launch(
-            ends.enter,
+            blocks.enter,
             lambda tiles: (*self._windows(), cdiv(self._block.width, tiles["OUTPUTS"])),
             (self._level, source.values, weights, *self._grid, *source[1:]),
             self._constants(**self._ends(entry, "none")),
@@ -255,7 +252,7 @@ class BlockProgram:
         outputs, inputs = weights.shape
         count = self._buffers.plan.grids[self._block.level + (name == "down")].area
         return Launch(
-            products.linear,
+            blocks.linear,
             lambda tiles: (cdiv(count, tiles["TOKENS"]), cdiv(outputs, tiles["OUTPUTS"])),
             (source, weights, skip, out, count),
             {"K": inputs, "N": outputs, "EPILOGUE": epilogue, "FP8": self._buffers.fp8},
@@ -267,7 +264,7 @@ class BlockProgram:
             yield self._linear(level, "w1", inner, "cubic")
         else:
             yield Launch(
-                products.branches,
+                blocks.branches,
                 lambda _: (cdiv(count, GROUP), block.shapes()["w1"][0]),
                 (level, inner, self._weights.only("w0", "w1", "w2"), count),
                 self._constants(FFN=block.ffn),
@@ -278,7 +275,7 @@ class BlockProgram:
     def _window_heads(self) -> Iterator[Launch]:
         shift, weights = SHIFTS[self._block.phase], self._weights.only("qkv", "head_scale", "prior")
         yield Launch(
-            attention.window_head,
+            blocks.window_head,
             lambda _: (*self._windows(*shift), self._block.heads),
             (self._level, self._buffers.inner, weights, *self._grid, *shift),
             self._constants(),
@@ -289,8 +286,8 @@ class BlockProgram:
         count = self._grid.area
         groups = cdiv(count, GROUP)
         for kernel, arguments in (
-            (attention.global_heads, (self._level, heads, weights)),
-            (attention.global_attention, (heads, self._buffers.inner)),
+            (blocks.global_heads, (self._level, heads, weights)),
+            (blocks.global_attention, (heads, self._buffers.inner)),
         ):
             yield Launch(
                 kernel,
@@ -309,7 +306,7 @@ class BlockProgram:
         out = {"head": buffers.head, "pool": below, "down": buffers.spare}[block.exit]
         weights = self._weights.only("projection", "attention_skip", "head")
         yield Launch(
-            ends.leave,
+            blocks.leave,
             lambda tiles: (
                 *self._windows(pools=not is_head),
                 1 if is_head else cdiv(block.width, tiles["OUTPUTS"]),

@@ -21,11 +21,11 @@ from relume.models.base import Precision
 
 # The tile sizes worth timing for each launch. `benchmarks/gpu_compile.py` reports on them all.
 
-_STEP_BYTES = 128  # of each token in one step of a product: a cache line, and the widest swizzle
+_STEP_BYTES = 128  # of each token in one step of a GEMM: a cache line, and the widest swizzle
 
 
 def _window(width: int, target: Target) -> list[tuple[int, int, int]]:
-    """HIDDEN, warps and stages. With four warps or fewer, products chain within registers."""
+    """HIDDEN, warps and stages. With four warps or fewer, GEMMs chain within registers."""
     if target.capability == 90:
         return [(64, 4, 1), (128, 8 if width > 128 else 4, 2 if width > 32 else 1)]
     if target.name.startswith("gfx9"):
@@ -76,7 +76,7 @@ def _source_digest() -> str:
 class AutotuneCache:
     """Short texts by subject. Any change of the GPU, the kernels or the libraries starts afresh.
 
-    A note that cannot be read or written only means that the work is done again.
+    An entry that cannot be read or written only means that the work is done again.
     """
 
     def __init__(self, *setting: object) -> None:
@@ -114,7 +114,7 @@ def compile_all(jobs: Iterable[tuple[Launch, Tiles]], threads: int) -> None:
             pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for them all
 
 
-def _seconds(launch: Launch, tiles: Tiles, home: DeviceContext) -> float:
+def _seconds(launch: Launch, tiles: Tiles, context: DeviceContext) -> float:
     """From a graph, since Python takes longer to launch a small kernel than the GPU to run it."""
     launch.run(tiles)  # loads it
 
@@ -122,22 +122,22 @@ def _seconds(launch: Launch, tiles: Tiles, home: DeviceContext) -> float:
         for _ in range(_LAUNCHES):
             launch.run(tiles)
 
-    replay, times = home.recorded(work), []
+    replay, times = context.recorded(work), []
     for _ in range(_ROUNDS):
-        home.wait()
+        context.wait()
         started = perf_counter()
         replay()
-        home.wait()
+        context.wait()
         times.append(perf_counter() - started)
     return min(times)
 
 
-def _fastest(launch: Launch, options: Sequence[Tiles], home: DeviceContext) -> Tiles:
+def _fastest(launch: Launch, options: Sequence[Tiles], context: DeviceContext) -> Tiles:
     """Of those that compile and fit. If there are none, the first one's error is raised."""
     times, errors = {}, []
     for index, tiles in enumerate(options):
         try:
-            times[index] = _seconds(launch, tiles, home)
+            times[index] = _seconds(launch, tiles, context)
         except (TritonError, RuntimeError) as error:
             errors.append(error)
     if not times:
@@ -145,25 +145,25 @@ def _fastest(launch: Launch, options: Sequence[Tiles], home: DeviceContext) -> T
     return options[min(times, key=times.__getitem__)]
 
 
-def remember(chosen: Mapping[str, Tiles], notes: AutotuneCache) -> None:
+def remember(chosen: Mapping[str, Tiles], cache: AutotuneCache) -> None:
     for shape, tiles in chosen.items():
-        notes.write(shape, repr(tiles))
+        cache.write(shape, repr(tiles))
 
 
-def remembered(options: Mapping[str, Sequence[Tiles]], notes: AutotuneCache) -> dict[str, Tiles]:
+def remembered(options: Mapping[str, Sequence[Tiles]], cache: AutotuneCache) -> dict[str, Tiles]:
     """By shape, the choices that are known."""
-    texts = {shape: notes.read(shape) for shape in options}
+    texts = {shape: cache.read(shape) for shape in options}
     return {shape: t for shape in options for t in options[shape] if repr(t) == texts[shape]}
 
 
 def tune(
     launches: Sequence[Launch],
     options: Mapping[str, Sequence[Tiles]],
-    notes: AutotuneCache,
-    home: DeviceContext,
+    cache: AutotuneCache,
+    context: DeviceContext,
     threads: int,
 ) -> dict[str, Tiles]:
-    """Time the options of these launches, which overwrites their buffers, and note the best."""
+    """Time the options of these launches, which overwrites their buffers, and cache the best."""
     _log.info(
         "Compiling and tuning %d kernels for this GPU. It may take minutes, and is done once.",
         len(launches),
@@ -171,6 +171,6 @@ def tune(
     compile_all(((launch, t) for launch in launches for t in options[launch.shape]), threads)
     chosen = {}
     for launch in launches:
-        chosen[launch.shape] = _fastest(launch, options[launch.shape], home)
-        remember({launch.shape: chosen[launch.shape]}, notes)  # at once, in case of Ctrl-C
+        chosen[launch.shape] = _fastest(launch, options[launch.shape], context)
+        remember({launch.shape: chosen[launch.shape]}, cache)  # at once, in case of Ctrl-C
     return chosen

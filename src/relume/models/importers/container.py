@@ -13,9 +13,9 @@ import numpy as np
 from relume.arrays import Array
 from relume.errors import RelumeError
 from relume.models import e4m3
-from relume.models.base import Model, Precision
+from relume.models.base import ALL_CONTROLS, Model, Precision
 from relume.models.renderer.layout import NVIDIA_31, NVIDIA_71, Layout
-from relume.models.renderer.model import ALL_CONTROLS, RendererModel
+from relume.models.renderer.model import RendererModel
 from relume.models.renderer.plan import FP8_MATRICES
 
 Bytes = bytes | memoryview

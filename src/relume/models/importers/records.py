@@ -14,12 +14,13 @@ from relume.arrays import Array
 from relume.errors import RelumeError
 from relume.geometry import round_up
 from relume.models import e4m3
+from relume.models.base import ALL_CONTROLS
 from relume.models.importers.container import NETWORKS, Bytes, identify, network_of
 from relume.models.renderer.layout import Layout
-from relume.models.renderer.model import ALL_CONTROLS, RendererModel
+from relume.models.renderer.model import RendererModel
 from relume.models.renderer.plan import FP8_MATRICES, Block, blocks_of
 
-# The orders in which NVIDIA's records hold matrices, priors and a window's tokens.
+# The orders in which NVIDIA's records hold matrices, position biases and a window's tokens.
 
 SLOTS = np.arange(64).reshape(2, 2, 4, 4).transpose(0, 2, 1, 3).ravel()
 """The slot of each token, listed row by row. Slots go by 4x4 quadrant, and then by row."""
@@ -49,8 +50,6 @@ FP8_TILES = Tiling((8, 4, 2, 4, 2), (0, 5, 3, 6, 1, 4, 2))
 HALF_TILES = Tiling((8, 4, 2, 2, 2), (0, 5, 3, 6, 1, 4, 2))
 POSITION_BIAS_TILES = Tiling((8, 4, 2, 2, 2), (0, 5, 2, 1, 4, 3, 6))
 
-
-# NVIDIA's packed records: which bytes hold which parameter.
 
 Field = str | int  # a parameter's name, or a number of bytes that nothing reads
 MAX_RECORDS = 1024  # that a container may list

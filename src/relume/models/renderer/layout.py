@@ -44,7 +44,7 @@ def _within(value: object, low: int, high: int) -> bool:
 @dataclass(frozen=True)
 class Level:
     width: int
-    depth: int  # blocks on each side of the U; in the global stage, in all
+    depth: int  # blocks on each side of the U; in the bottleneck, in all
     ffn: Ffn = "dense"
 
     def __post_init__(self) -> None:
@@ -60,7 +60,7 @@ class Level:
 @dataclass(frozen=True)
 class Layout:
     levels: tuple[Level, ...]  # the window levels, finest first; each halves the grid
-    core: Level  # the global stage
+    core: Level  # the bottleneck
     patch: int = 1  # a token of the finest level covers patch x patch pixels
     plain_stem: bool = False  # the two finest levels are joined without matrices
     field: int | Literal["nvidia"] = 32  # pad each side to a multiple of this, or by NVIDIA's rule
@@ -81,7 +81,7 @@ class Layout:
 
     @property
     def quad(self) -> int:
-        """Pixels along four tokens. Windows shift by this, so a field is a multiple of it."""
+        """Pixels along four tokens. Windows shift by this, so a padded size is a multiple of it."""
         return 4 * self.patch
 
     def to_dict(self) -> dict[str, Any]:

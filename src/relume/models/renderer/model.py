@@ -11,9 +11,14 @@ from relume.arrays import Array
 from relume.errors import RelumeError
 from relume.geometry import Size
 from relume.models import e4m3
-from relume.models.base import ALL_CONTROLS as ALL_CONTROLS
-from relume.models.base import BASIC_CONTROLS as BASIC_CONTROLS
-from relume.models.base import PRECISIONS, Model, Precision, StoredTensors
+from relume.models.base import (
+    ALL_CONTROLS,
+    BASIC_CONTROLS,
+    PRECISIONS,
+    Model,
+    Precision,
+    StoredTensors,
+)
 from relume.models.renderer.layout import Layout
 from relume.models.renderer.plan import (
     FP8_MATRICES,

@@ -35,9 +35,9 @@ def padded_size(layout: Layout, frame: Size) -> Size:
     return Size(round_up(frame.width, layout.field), round_up(frame.height, layout.field))
 
 
-def level_grids(layout: Layout, field: Size) -> tuple[Size, ...]:
-    """Tokens across and down at each level, the global stage last."""
-    grids = [Size(field.width // layout.patch, field.height // layout.patch)]
+def level_grids(layout: Layout, padded: Size) -> tuple[Size, ...]:
+    """Tokens across and down at each level, the bottleneck last."""
+    grids = [Size(padded.width // layout.patch, padded.height // layout.patch)]
     for _ in layout.levels:
         grids.append(Size(*(round_up(side // 2, 4) for side in grids[-1])))
     return tuple(grids)
@@ -54,7 +54,8 @@ _MATRICES = FP8_MATRICES | {"adapter", "head"}
 class Block:
     """An entry step, then FFN and attention (a bridge has neither), then an exit step.
 
-    "pool" and "merge" change level without a matrix; "down" and "up" with one.
+    "adapter" is the patch embedding. "pool" and "merge" change level without a matrix, and "down"
+    and "up" with one. A window block is a Swin block (Liu et al., 2021) with cosine attention.
     """
 
     index: int
@@ -79,7 +80,10 @@ class Block:
         return self.width == 32 and self.kind == "window"
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shape of each parameter. Matrices are [inputs, outputs]."""
+        """The shape of each parameter. Matrices are [inputs, outputs].
+
+        `adapter` is the patch embedding, and `prior` the position bias of a window.
+        """
         c, pixels, groups = self.width, self.patch**2, self.width // 64
         entries: dict[Entry, dict[str, tuple[int, ...]]] = {
             "none": {},
@@ -171,10 +175,10 @@ class Plan:
         return total
 
 
-def make_plan(layout: Layout, field: Size) -> Plan:
-    if min(field) <= 0 or field.width % layout.quad or field.height % layout.quad:
+def make_plan(layout: Layout, padded: Size) -> Plan:
+    if min(padded) <= 0 or padded.width % layout.quad or padded.height % layout.quad:
         raise RelumeError(
-            f"The field is {field}, but its sides must be multiples of {layout.quad}. "
-            "Pad the lanes, or use relume.Renderer, which does."
+            f"The input is {padded}, but its sides must be multiples of {layout.quad}. "
+            "Pad it, or use relume.Renderer, which does."
         )
-    return Plan(field, level_grids(layout, field), blocks_of(layout))
+    return Plan(padded, level_grids(layout, padded), blocks_of(layout))

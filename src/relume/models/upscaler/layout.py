@@ -61,7 +61,7 @@ class Block:
 
     def shifts(self, odd: bool) -> tuple[int, int]:
         """Vertical and horizontal, in tokens."""
-        return SHIFT * self.shifted, SHIFT * (self.shifted != odd)
+        return SHIFT if self.shifted else 0, SHIFT if self.shifted != odd else 0
 
     def shapes(self, table_mixer: bool) -> Shapes:
         width, inner = self.width, self.heads * HEAD_WIDTH

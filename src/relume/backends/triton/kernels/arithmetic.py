@@ -1,4 +1,4 @@
-"""Roundings, products and the activation."""
+"""Roundings, GEMMs and the activation."""
 
 import triton
 import triton.language as tl
@@ -65,7 +65,7 @@ def matrix(weights, k, n, K: tl.constexpr, N: tl.constexpr):
 
 
 @triton.jit
-def product(a, weights, k, n, K: tl.constexpr, N: tl.constexpr):
+def matmul(a, weights, k, n, K: tl.constexpr, N: tl.constexpr):
     """a @ weights[k, n]"""
     total = tl.full((a.shape[0], n.shape[0]), 0.0, tl.float32)
     return dot(a, matrix(weights, k, n, K, N), total)

@@ -1,4 +1,4 @@
-"""The 16 input lanes of some field pixels, made in registers. `frame/lanes.py` is the reference."""
+"""The 16 input channels of some pixels, made in registers, as `backends/passes.py` makes them."""
 
 import triton
 import triton.language as tl
@@ -61,7 +61,7 @@ def _mirror(position, length):
 
 @triton.jit
 def _colours(frame, at, inside, switches, confidence):
-    """One channel's lanes: the frame's, and the history's."""
+    """One channel's input channels: the frame's, and the history's."""
     has_history = (switches & 1) != 0
     colour = _centre(tl.load(frame.colour + at, inside, 0.0))
     history = _centre(tl.load(frame.history + at, inside & has_history, 0.0))
@@ -71,7 +71,7 @@ def _colours(frame, at, inside, switches, confidence):
 
 @triton.jit
 def _automatic(own, masked, switches):
-    """One of the two lanes of the automatic mask."""
+    """One of the two input channels of the automatic mask."""
     blend = switches >> 3
     extreme = tl.where(blend == 2, tl.minimum(own, masked), tl.maximum(own, masked))
     both = tl.where(blend == 1, (own + masked) * 0.5, extreme)
@@ -85,8 +85,8 @@ def _four(a, b, c, d):
 
 
 @triton.jit
-def frame_lanes(frame, width, height, key, switches, x, y, inside):
-    """[64, 16] halves for the field pixels (x, y). `sources.py` explains the arguments."""
+def frame_input(frame, width, height, key, switches, x, y, inside):
+    """[64, 16] halves for the pixels (x, y). `sources.py` explains the arguments."""
     switches += tl.full((64,), 0, tl.int32)  # the interpreter cannot broadcast a scalar condition
     pixel = _mirror(y, height).to(tl.int64) * width + _mirror(x, width)
     confidence = tl.load(frame.confidence + pixel, inside & ((switches & 2) != 0), 1.0)
@@ -100,10 +100,10 @@ def frame_lanes(frame, width, height, key, switches, x, y, inside):
     rest = _automatic(frame.structure, structure, switches)
     g0, g1, g2 = _gaussians(x, y, key)
     zero = tl.full((64,), 0.0, tl.float32)
-    lanes = _four(
+    net_input = _four(
         _four(g0, g1, g2, zero + 1.0),
         _four(red, green, blue, old_red),
         _four(old_green, old_blue, zero + frame.style, tone),
         _four(tl.where(switches >> 3 == 0, structure, 1.0), skin, rest, zero),
     )
-    return tl.reshape(tl.permute(lanes.to(tl.float16), (0, 3, 4, 1, 2)), (64, 16))
+    return tl.reshape(tl.permute(net_input.to(tl.float16), (0, 3, 4, 1, 2)), (64, 16))
