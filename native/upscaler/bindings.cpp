@@ -281,4 +281,6 @@ void bind(nb::module_& m) {
 }  // namespace
 }  // namespace relume::upscaler
 
-void relume::bind_upscaler(nb::module_& module) { upscaler::bind(module); }
+namespace relume {
+void bind_upscaler(nb::module_& module) { upscaler::bind(module); }
+}  // namespace relume
