@@ -16,10 +16,10 @@ VECTORS = Path(__file__).parents[1] / "conformance"
 @pytest.mark.parametrize(
     ("vector", "model", "precision", "width", "height", "stride"),
     [
-        ("float_320x320", "model_71", "float", 320, 320, 1),
-        ("float_384x640", "model_71", "float", 384, 640, 3),
+        pytest.param("float_320x320", "model_71", "float", 320, 320, 1, marks=pytest.mark.slow),
+        pytest.param("float_384x640", "model_71", "float", 384, 640, 3, marks=pytest.mark.slow),
         ("small_float_320x320", "model_31", "float", 320, 320, 3),
-        ("exact_320x320", "model_71", "fp8", 320, 320, 1),
+        pytest.param("exact_320x320", "model_71", "fp8", 320, 320, 1, marks=pytest.mark.slow),
     ],
 )
 def test_head(request, monkeypatch, engine, vector, model, precision, width, height, stride):
@@ -38,6 +38,7 @@ def test_head(request, monkeypatch, engine, vector, model, precision, width, hei
     )
 
 
+@pytest.mark.slow
 def test_every_block_of_the_reference(model_71):
     vectors, errors = np.load(VECTORS / "float_320x320.npz"), {}
 

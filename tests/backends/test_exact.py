@@ -31,6 +31,7 @@ RULES = {
 }
 
 
+@pytest.mark.slow
 def test_conformance_of_every_block_and_the_head(model_71):
     vectors = np.load(Path(__file__).parents[1] / "conformance" / "exact_320x320.npz")
     hashes = {}

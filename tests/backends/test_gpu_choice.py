@@ -117,6 +117,7 @@ def test_a_gpu_that_was_asked_for_and_is_missing_is_an_error(caplog, backend):
     assert not caplog.text
 
 
+@pytest.mark.slow
 def test_doctor():
     done = relume_command("doctor", "--json")
     assert done.returncode == 0, done.stderr

@@ -42,8 +42,8 @@ def test_ctrl_c_stops_a_block_half_way_and_the_engine_goes_on(threads):
 
 SHORT_OF_MEMORY = """
 import resource, sys, numpy as np, psutil, relume
-from relume.network.layout import Layout, Level
-from relume.weights.stand_in import stand_in
+from relume.models.renderer.layout import Layout, Level
+from relume.models.renderer.model import stand_in
 
 def attempt(megabytes, work):
     room = psutil.Process().memory_info().vms + megabytes * 10**6
@@ -74,7 +74,7 @@ def test_failed_allocations_are_errors_and_the_engine_goes_on():
     command = [sys.executable, "-c", SHORT_OF_MEMORY, FIXTURES / "model-v1.safetensors"]
     run = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert run.returncode == 0, run.stderr
-    causes = ["for the weights", "1000 threads", "2048x2048 field", *["256x256 field"] * 2]
+    causes = ["for the weights", "1000 threads", "2048x2048 input", *["256x256 input"] * 2]
     assert all(cause in line for cause, line in zip(causes, run.stdout.splitlines(), strict=True))
 
 
@@ -82,7 +82,7 @@ def test_the_kernels_refuse_arrays_of_the_wrong_shape():
     engine = relume.create_engine(small_model(), backend="native")
     small, large = (make_plan(engine.layout, Size(side, side)) for side in (8, 32))
     buffers, lanes = engine.make_buffers(large), np.zeros((8, 8, 16), "f4")
-    for block, name in ((small.blocks[0], "lanes"), (small.blocks[-1], "head")):
+    for block, name in ((small.blocks[0], "input"), (small.blocks[-1], "head")):
         with pytest.raises(ValueError, match=f"wrong {name}"):
             engine.run_block(block, buffers, lanes, None, lanes[..., :4].copy())
     picture = np.zeros((8, 8, 3), "f4")

@@ -120,6 +120,7 @@ JSON = st.recursive(
     st.sampled_from(["levels", "core", "patch", "plain_stem", "field", "width", "depth", "ffn"]),
     JSON,
 )
+@pytest.mark.slow
 def test_any_layout_data_is_usable_or_refused(key, value):
     data = SMALL.to_dict()
     (data if key in data else data["core"])[key] = value

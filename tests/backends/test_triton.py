@@ -76,6 +76,7 @@ def poisoned(empty):
 @pytest.mark.parametrize(
     ("layout", "field"), [("like-nvidia", (20, 12)), ("odd", (24, 8)), ("one-level", (36, 28))]
 )
+@pytest.mark.slow
 def test_fused_blocks(monkeypatch, layout, field):
     assert worst_block(monkeypatch, LAYOUTS[layout], Size(*field)) < 1e-5
 
@@ -95,6 +96,7 @@ def test_wide_blocks_with_every_entry_and_exit(monkeypatch, layout, field):
     assert worst_block(monkeypatch, layout, Size(*field)) < 1e-5
 
 
+@pytest.mark.slow
 def test_the_widest_fused_block_and_the_next(monkeypatch):
     interpreted.imitate(monkeypatch, "sm_90", -1)
     assert worst_block(monkeypatch, WIDEST, Size(4, 4)) < 2e-3

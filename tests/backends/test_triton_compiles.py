@@ -38,6 +38,7 @@ def compiled():
     return ChainMap(*map(json.loads, done.stdout.splitlines()))
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("triton-compiles")
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_compiles(compiled, target):

@@ -78,6 +78,7 @@ def test_a_resource_has_the_published_figures(network, path, capsys, caplog):
     assert "unknown SHA-256" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_dll_with_one_network_and_a_known_hash(large, path, monkeypatch, capsys, caplog):
     resource = frame_records(large.records)
     monkeypatch.setitem(RESOURCE_HASHES, sha256(resource), "the stand-in")
@@ -90,6 +91,7 @@ def test_a_dll_with_one_network_and_a_known_hash(large, path, monkeypatch, capsy
         relume.load_model(f"{path}:31")
 
 
+@pytest.mark.slow
 def test_a_dll_with_both_networks(large, small, path, caplog):
     resources = {RESOURCES[n.blocks]: frame_records(n.records) for n in (large, small)}
     path.write_bytes(make_dll(resources | {"WEIGHTS_NEXT": b"ab", "ICON": b"cd"}))
@@ -111,6 +113,7 @@ def test_mlx_packed(network, path):
     assert_same(relume.load_model(path), network.model)
 
 
+@pytest.mark.slow
 def test_mlx_logical_and_its_package(network, path):
     tensors = containers.logical_tensors(network.decoded)
     assert len(tensors) == {71: 649, 31: 281}[network.blocks]
@@ -128,6 +131,7 @@ def test_a_checkpoint_of_records(network, path):
 
 
 @pytest.mark.parametrize(("size", "precision"), [("large", "fp16"), ("small", "fp8")])
+@pytest.mark.slow
 def test_a_checkpoint_of_tensors(request, size, precision, path):
     network = request.getfixturevalue(size)
     state = containers.state_dict(network.decoded, precision)
@@ -164,6 +168,7 @@ def test_a_round_trip_keeps_the_order_and_even_the_bytes_that_nothing_reads(smal
     assert back.read_bytes() == original
 
 
+@pytest.mark.slow
 def test_converting_for_the_other_ports(small, path):
     store.save(small.model, path)
     run("convert", path, "-o", packed := path.with_name("packed"), "--to", "mlx-packed")

@@ -94,6 +94,7 @@ PACKED = safetensors.numpy.save(
 
 
 @given(damaged(RESOURCE) | damaged(DLL))
+@pytest.mark.slow
 def test_damaged_framing_is_read_or_refused(data):
     try:
         framed = dll.weight_resources(data)["nvidia-71"] if data[:2] == b"MZ" else memoryview(data)
@@ -111,6 +112,7 @@ def test_damaged_framing_is_read_or_refused(data):
     | damaged(CHECKPOINT)
     | damaged(PICKLE).map(lambda pickle: rezipped(CHECKPOINT, pickle))
 )
+@pytest.mark.slow
 def test_damaged_containers_are_refused(tmp_path, data):
     (tmp_path / "file").write_bytes(data)
     assert "Cannot load" in refusal(tmp_path / "file")

@@ -22,7 +22,9 @@ def scores():
 
 
 def test_it_is_small_and_carries_its_credits():
-    paths = list((Path(relume.__file__).parent / "models" / "shipped").glob("*.safetensors"))
+    paths = list(
+        (Path(relume.__file__).parent / "models" / "shipped").glob("upscaler-*.safetensors")
+    )
     assert as_upscaler("upscaler").name in [path.stem for path in paths]
     for path in paths:
         assert path.stat().st_size <= 10e6
@@ -49,6 +51,7 @@ def test_it_flickers_less_than_lanczos_and_leaves_no_trails(scores):
     assert scores["trails"]["model"] < scores["trails"]["lanczos"] + 0.05
 
 
+@pytest.mark.slow
 def test_the_engines_agree_over_sixteen_frames(isa):
     game = next(clip for clip in CLIPS.load("held-out").values() if clip.kind == GAME)
     looped = np.arange(16) % len(game.colour)

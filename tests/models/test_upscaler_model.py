@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
+import torch
 import upscaler_oracle
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,6 +17,9 @@ from support import FIXTURES
 import relume
 from relume import RelumeError
 from relume.backends.torch.engine import TorchUpscalerEngine
+from relume.backends.torch.upscaler import run_network
+from relume.backends.torch.upscaler_ops import PLAIN
+from relume.models.convert import convert_weights
 from relume.models.registry import as_upscaler
 from relume.models.store import save
 from relume.models.upscaler.layout import Layout
@@ -156,3 +160,21 @@ def test_any_damage_gives_a_model_or_a_clear_error(tmp_path_factory, place, junk
         assert path.name in str(error)
     else:
         assert {key: t.shape for key, t in model.tensors.items()} == model.layout.shapes()
+
+
+def test_an_upscaler_is_converted_to_its_own_format_only(tmp_path):
+    options = {"form": None, "precision": None, "overwrite": False}
+    convert_weights(str(STORED), tmp_path / "copy.safetensors", **options)
+    assert as_upscaler(tmp_path / "copy.safetensors").digest() == as_upscaler(STORED).digest()
+    with pytest.raises(RelumeError, match="is an upscaler, and only the renderer"):
+        convert_weights(str(STORED), tmp_path / "copy.bin", **options)
+
+
+def test_an_upscaler_as_a_module_is_the_reference_network_and_has_gradients():
+    model, inputs = as_upscaler(STORED), torch.rand(1, 20, 32, 32)
+    module = relume.to_module(model)
+    weights = {key: torch.from_numpy(value) for key, value in model.weights().items()}
+    head = module(inputs)
+    torch.testing.assert_close(head, run_network(model.layout, weights, inputs, False, PLAIN))
+    head.square().sum().backward()
+    assert module.weights["embed/weight"].grad.any()

@@ -25,7 +25,9 @@ from relume.models.report import describe
 from relume.models.still.model import PATCH, UNIT, WORKING_LINES, working_size
 
 STORED = FIXTURES / "still-v1"
-FRAME = scenery(150, 100) / np.float32(255)
+FRAME = scenery(150, 100) / np.float32(255) * 0.75  # so that nothing in it glows
+LAMP = scenery(2 * UNIT, UNIT) / np.float32(512)
+LAMP[40:52, 60:72] = 1, 0.8, 0.5
 
 
 @pytest.fixture(scope="module")
@@ -56,10 +58,10 @@ def stored(tmp_path, monkeypatch):
 def test_a_stored_model_draws_what_it_drew(stored):
     model = relume.load_model(stored)
     assert (model.name, model.gain) == ("teacher", 1)
-    assert model.digest() == "c08ff763854a516f37dc4ec0035abecbfb23dfb43105321264075084fbea119f"
+    assert model.digest() == "96c14abd051fc9a413ad56d1b3b9fdc9592209d8e9668f809df897a3a0cd684e"
     want = np.load(STORED / "edit.npy")
-    assert abs(want).mean() > 0.01
-    np.testing.assert_allclose(edit(Renderer(stored, threads=1))[::5, ::5], want, atol=1e-4)
+    assert abs(want).mean() > 0.005
+    np.testing.assert_allclose(edit(Renderer(stored, threads=1), LAMP)[::5, ::5], want, atol=1e-4)
 
 
 def test_the_edit_is_the_networks_at_the_frames_size_times_the_gain(model, renderer, tmp_path):
@@ -72,6 +74,37 @@ def test_the_edit_is_the_networks_at_the_frames_size_times_the_gain(model, rende
     store.save(replace(model, gain=0.5), path := tmp_path / "half.safetensors")
     np.testing.assert_allclose(edit(Renderer(path, threads=1)), want / 2, atol=1e-5)
     assert relume.load_model(path).digest() != model.digest()
+
+
+def test_a_lamp_lights_its_surroundings_in_its_colour_and_the_sky_does_not():
+    frame = torch.tensor(LAMP).permute(2, 0, 1)[None]
+    solid = torch.ones_like(frame[:, :1])
+    red, green, blue = (still.with_lamplight(frame, frame, solid) - frame)[0]
+    near, far = np.s_[40:52, 74:80], np.s_[40:52, 170:]
+    assert red[near].mean() > green[near].mean() > blue[near].mean() > 0
+    assert red[near].mean() > max(0.05, 10 * red[far].mean())
+    torch.testing.assert_close(still.with_lamplight(frame, frame, 0 * solid), frame)
+
+
+def test_what_is_blown_out_is_not_darkened():
+    frame = torch.tensor(LAMP).permute(2, 0, 1)[None]
+    result = still.with_lamplight(frame, frame / 2, torch.zeros_like(frame[:, :1]))
+    torch.testing.assert_close(result[..., 40:52, 60:72], frame[..., 40:52, 60:72])
+    torch.testing.assert_close(result[..., :40, :], frame[..., :40, :] / 2)
+
+
+def test_lamplight_looks_the_same_in_a_larger_frame(monkeypatch):
+    monkeypatch.setattr("relume.models.still.model.WORKING_LINES", UNIT)
+    frame = torch.tensor(LAMP).permute(2, 0, 1)[None]
+    large = frame.repeat_interleave(3, 2).repeat_interleave(3, 3)
+    want, got = (still.with_lamplight(f, f, torch.ones_like(f[:, :1])) for f in (frame, large))
+    assert (got[..., 1::3, 1::3] - want).abs().mean() < 0.05 * (want - frame).abs().mean()
+
+
+def test_as_a_module_it_has_finite_gradients_even_at_black(model):
+    network = relume.to_module(model)
+    network(torch.zeros(1, 3, UNIT, UNIT)).sum().backward()
+    assert all(p.grad.isfinite().all() for p in network.head.parameters())
 
 
 def test_tone_and_structure_weigh_the_two_bands(renderer):

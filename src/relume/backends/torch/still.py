@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from relume.arrays import LUMA
 from relume.backends.base import FP32_RATE, FrameInputs, RenderEngine
 from relume.backends.passes import PixelPasses
 from relume.backends.torch.device import DeviceContext
@@ -142,10 +143,12 @@ class Head(nn.Module):
         )
         self.decoder = nn.ModuleList(Residual(width) for width in fine)
         self.out = Convolution(WIDTHS[0], COEFFICIENTS, 1, gain=0.0)
+        self.solid = Convolution(WIDTHS[0], 1, 1, gain=0.0)
 
     def forward(self, colour: Tensor, hint: Tensor) -> list[Tensor]:
         """The edit's coefficients, then the decoder's levels from the finest on.
 
+        After the edit's own channels comes the logit that a pixel is a surface, and not sky or HUD.
         `hint` is what `self.hint` makes of the backbone's features.
         """
         x, skips = ((colour + 0.05).log() + 1).contiguous(memory_format=torch.channels_last), []
@@ -157,7 +160,7 @@ class Head(nn.Module):
         levels = [self.bottleneck(skips.pop())]
         for up, block, skip in reversed(list(zip(self.up, self.decoder, skips, strict=True))):
             levels.insert(0, block(skip + resized(up(levels[0]), skip.shape[2:])))
-        return [self.out(levels[0]), *levels]
+        return [torch.cat([self.out(levels[0]), 4 * self.solid(levels[0])], 1), *levels]
 
 
 def edit_of(coefficients: Tensor, colour: Tensor) -> Tensor:
@@ -167,10 +170,68 @@ def edit_of(coefficients: Tensor, colour: Tensor) -> Tensor:
     so it steps where the image has an edge.
     """
     size, logarithm = colour.shape[2:], (colour + 0.05).log()
-    gain, slope, added = resized(coefficients.contiguous(), size).split(3, 1)
+    gain, slope, added = resized(coefficients[:, :COEFFICIENTS].contiguous(), size).split(3, 1)
     detail = logarithm - resized(resized(logarithm, coefficients.shape[2:]), size)
     gain = 0.2 * gain + 0.2 * (slope * detail).sum(1, keepdim=True)
     return gain * (colour + _TOE) + 0.02 * added
+
+
+def solid_of(coefficients: Tensor, colour: Tensor) -> Tensor:
+    """[B, 1, H, W]: how likely each pixel of `colour` is a surface, and not sky or HUD."""
+    return resized(coefficients[:, COEFFICIENTS:].contiguous(), colour.shape[2:]).sigmoid()
+
+
+def _luma(images: Tensor) -> Tensor:
+    red, green, blue = LUMA.tolist()
+    return red * images[:, :1] + green * images[:, 1:2] + blue * images[:, 2:]
+
+
+def _smoothstep(x: Tensor, low: float, high: float) -> Tensor:
+    t = ((x - low) / (high - low)).clamp(0, 1)
+    return t * t * (3 - 2 * t)
+
+
+def _blurred(images: Tensor, weights: dict[int, float]) -> Tensor:
+    """A sum of Gaussian blurs, from each one's weight by its sigma in pixels of the working size.
+
+    They are so wide that they are taken at a quarter of that size, as two matrix products each.
+    """
+    width, height = working_size(Size(images.shape[3], images.shape[2]))
+    small = F.avg_pool2d(resized(images, (height, width)), 4)
+
+    def gaussian(axis: int, sigma: float) -> Tensor:
+        at = torch.arange(small.shape[axis], dtype=small.dtype, device=small.device)
+        return (-0.5 * ((at[:, None] - at) / (sigma / 4)).square()).softmax(1)
+
+    total = torch.zeros_like(small)
+    for sigma, weight in weights.items():
+        total = total + weight * gaussian(2, sigma) @ small @ gaussian(3, sigma).T
+    return resized(total, images.shape[2:])
+
+
+def with_lamplight(frame: Tensor, edited: Tensor, solid: Tensor) -> Tensor:
+    """`edited`, where what is seen to glow in `frame`, such as a lamp, lights its surroundings.
+
+    This is in closed form, since the head learns so rare an effect only faintly. `solid` is
+    [B, 1, H, W], and 0 for sky and HUD, which give no light. A level's square stands for its light.
+    """
+    peak, linear = frame.amax(1, keepdim=True), frame.square()
+    # What is blown out must not turn grey.
+    edited = edited - (edited - frame).clamp(max=0) * _smoothstep(peak, 0.82, 1)
+    # A bright surface is more likely a lamp, and not merely lit, where all around it is dark.
+    dark = 1 - _smoothstep(_blurred(_luma(frame), {90: 1}), 0.3, 0.55)
+    glowing = _smoothstep(peak, 0.75, 0.97) * solid
+    emitted = linear * linear / (peak * peak + 1e-3) * glowing * (0.1 + 0.9 * dark)
+    light = _blurred(emitted, {10: 2.5, 28: 3.5, 70: 4})
+    light = light / (1 + 2 * light.amax(1, keepdim=True))
+    luminance = _luma(linear)
+    albedo = 0.125 * (linear + luminance) / (_blurred(luminance, {16: 1}) + 0.04)
+    # Large sources get less of a halo, or it would veil them.
+    halo = emitted / (1 + 10 * _blurred(emitted.amax(1, keepdim=True), {30: 1}))
+    added = 1.5 * light * albedo.clamp(max=0.6) + _blurred(halo, {5: 0.3, 16: 0.3, 45: 0.15})
+    lit = edited.clamp(0, 1).square()
+    lit = lit + (1 - lit) * (1 - (-added * (1 - glowing)).exp())
+    return lit.clamp(min=1e-16).sqrt()  # whose gradient would be infinite at black
 
 
 class StillNetwork(nn.Module):
@@ -212,7 +273,9 @@ class StillNetwork(nn.Module):
     def forward(self, colour: Tensor) -> Tensor:
         width, height = working_size(Size(colour.shape[3], colour.shape[2]))
         seen = resized(colour, (height, width))
-        return self.gain * edit_of(self.coefficients(seen, self.backbone(seen)), colour)
+        coefficients = self.coefficients(seen, self.backbone(seen))
+        edited = colour + self.gain * edit_of(coefficients, colour)
+        return with_lamplight(colour, edited, solid_of(coefficients, colour)) - colour
 
 
 class StillEngine(RenderEngine):

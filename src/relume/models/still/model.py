@@ -18,7 +18,7 @@ PATCH = 24  # pixels to one of DINOv2's patches. It sees the image shrunk to 14 
 UNIT = 96  # working sizes are multiples of this, which patches and every level divide
 WIDTHS = (32, 64, 96, 96)  # at 1/4, 1/8, 1/16 and 1/32 of the working size
 HINT_LEVEL = 2  # where the backbone's features come in
-COEFFICIENTS = 9  # the head's outputs: a gain, a slope and added light, for each of R, G and B
+COEFFICIENTS = 9  # of the edit: a gain, a slope and added light, for each of R, G and B
 BACKBONE_TAPS = 4  # evenly spaced layers of DINOv2 that are read
 
 _MOST_AREA = 3 * WORKING_LINES**2  # attention's time grows with the square of the tokens
@@ -63,6 +63,7 @@ def _layers(features: int) -> Iterator[_Layer]:
         yield _Layer(f"up.{level}", width, WIDTHS[level + 1], 8 << level)
         yield from residual(f"decoder.{level}", level)
     yield _Layer("out", COEFFICIENTS, WIDTHS[0], 4)
+    yield _Layer("solid", 1, WIDTHS[0], 4)
 
 
 def _features(shapes: Shapes) -> int:
