@@ -17,7 +17,7 @@ def decibels(source: Path, scale: float) -> list[float]:
     colour, target = (cv2.imread(str(path)) / np.float32(255) for path in paths)
     size = Size(*colour.shape[1::-1])
     smaller = Size(*(round(side * scale) for side in size))
-    edit, small = (resample.area_mean(picture, smaller) for picture in (target - colour, colour))
+    edit, small = (resample.area_mean(image, smaller) for image in (target - colour, colour))
     edits = resample.bilinear(edit, size), guided_upsample(edit, small, colour, repeats=False)
     return [cv2.PSNR((colour + one).clip(0, 1), target, 1) for one in edits]
 

@@ -22,7 +22,7 @@ from relume.models.renderer.plan import padded_size
 
 HD, UHD = Size(1920, 1080), Size(3840, 2160)
 FRAMES = 20  # in each timing
-VECTORS = [  # name, records, precision, field, stride, tolerance
+VECTORS = [  # name, records, precision, padded size, stride, tolerance
     ("float_320x320", synthetic.records, "float", Size(320, 320), 1, 0.01),
     ("float_384x640", synthetic.records, "float", Size(384, 640), 3, 0.01),
     ("small_float_320x320", synthetic.small_records, "float", Size(320, 320), 3, 0.01),
@@ -31,13 +31,13 @@ VECTORS = [  # name, records, precision, field, stride, tolerance
 
 
 def conformance(device: str) -> Iterator[bool]:
-    for name, make, precision, field, stride, tolerance in VECTORS:
+    for name, make, precision, padded, stride, tolerance in VECTORS:
         model = records.decode(make(1))
         engine = relume.create_engine(model, backend="triton", device=device, precision=precision)
-        lanes = synthetic.features(1, field.height, field.width)
+        net_input = synthetic.features(1, padded.height, padded.width)
         want = torch.tensor(np.load(Path(synthetic.__file__).with_name(f"{name}.npz"))["head"])
         # Launched directly, recorded, and replayed.
-        heads = [torch.tensor(engine.run(lanes))[::stride, ::stride] for _ in range(3)]
+        heads = [torch.tensor(engine.run(net_input))[::stride, ::stride] for _ in range(3)]
         errors = [relative_error(head, want.float()) for head in heads]
         print(f"{name}, in {precision}: {np.max(errors):.3%} off, of at most {tolerance:.0%}")
         yield bool(np.max(errors) <= tolerance)
@@ -69,25 +69,26 @@ def milliseconds(engine: TritonEngine, work: Callable[[], object], frames: int) 
 
 def stream(renderer: relume.Renderer, size: Size) -> Callable[[], object]:
     """Renders the next frame, with history, from and to tensors."""
-    place = renderer.context.device
-    frame = torch.randint(256, (size.height, size.width, 3), dtype=torch.uint8, device=place)
-    motion = torch.full((size.height, size.width, 2), 0.3, device=place)
+    torch_device = renderer.context.device
+    frame = torch.randint(256, (size.height, size.width, 3), dtype=torch.uint8, device=torch_device)
+    motion = torch.full((size.height, size.width, 2), 0.3, device=torch_device)
     return lambda: renderer.render(frame, motion=motion, controls=relume.Controls(scale=1))
 
 
 def timings(model: relume.Model, device: str, size: Size, frames: int, *, compiled: bool) -> None:
     renderer = relume.Renderer(model, backend="triton", device=device)
-    engine, place = renderer.engine, renderer.context.device
-    inputs = FrameInputs(torch.rand((size.height, size.width, 3), device=place))
+    engine, torch_device = renderer.engine, renderer.context.device
+    inputs = FrameInputs(torch.rand((size.height, size.width, 3), device=torch_device))
     network = milliseconds(engine, lambda: engine.run_frame(inputs), frames)
     print(f"{model.name} at {size}, the network: {network:.2f} ms")
     whole = milliseconds(engine, stream(renderer, size), frames)
     print(f"  Renderer.render with history: {whole:.2f} ms")
-    if compiled:  # at its fastest: without fp8's roundings, and with BF16 products
-        reference = torch.compile(relume.to_module(model, precision="float").to(place))
-        lanes = torch.tensor(noise_input(padded_size(model.layout, size)), device=place)[None]
-        with torch.autocast(place.type, torch.bfloat16):
-            rival = milliseconds(engine, lambda: reference(lanes), frames)
+    if compiled:  # at its fastest: without fp8's roundings, and with BF16 GEMMs
+        reference = torch.compile(relume.to_module(model, precision="float").to(torch_device))
+        noise = noise_input(padded_size(model.layout, size))
+        net_input = torch.tensor(noise, device=torch_device)[None]
+        with torch.autocast(torch_device.type, torch.bfloat16):
+            rival = milliseconds(engine, lambda: reference(net_input), frames)
         print(f"  torch.compile: {rival:.2f} ms, {rival / network:.1f} times as long")
 
 

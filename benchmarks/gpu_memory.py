@@ -39,7 +39,7 @@ def count(model: relume.Model, target: str) -> None:
         mock.patch.object(engine, "target_of", lambda _: TESTED[target]),
         mock.patch.object(tuning, "remembered", lambda options, _: dict.fromkeys(options)),
         mock.patch.object(Launch, "run", lambda *_: None),
-        # With no kernel to fill them, pictures would differ at random, as they do at a cut.
+        # With no kernel to fill them, images would differ at random, as they do at a cut.
         mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros),
         Counter() as counter,
     ):

@@ -34,13 +34,13 @@ class Table:
         job = model, "native", size, threads or self._threads, self._repeats
         return in_fresh_process(time_engine, *job)
 
-    def _shares(self, *product: object) -> Rows:
-        before = in_fresh_process(*product)
+    def _shares(self, *matmul: object) -> Rows:
+        before = in_fresh_process(*matmul)
         for model in self._models:
-            t, after = self._time(model), in_fresh_process(*product)
+            t, after = self._time(model), in_fresh_process(*matmul)
             rate, before = max(before.gmacs, after.gmacs), after
             yield (
-                f"{t.model}, {t.precision}, {t.backend}: share of the product rate",
+                f"{t.model}, {t.precision}, {t.backend}: share of the matmul throughput",
                 f"{t.gmacs / rate:.0%}",
                 f"{t.seconds:.3f} s; {t.gmacs:.0f} of {rate:.0f} GMAC/s ({after.name})",
             )
@@ -71,7 +71,7 @@ class Table:
             yield (
                 f"{self._first}, {isa.name}: speed of Renderer.render in int8, over float",
                 f"{gain:.2f}",
-                f"{seconds:.3f} s; {decibels:.0f} dB from the float picture",
+                f"{seconds:.3f} s; {decibels:.0f} dB from the float image",
             )
 
     def rivals(self) -> Rows:
@@ -111,19 +111,19 @@ class Table:
         yield "A video job over engine.run", f"{ratio:.2f}", f"{self._first} at {size}"
 
     def threads(self) -> Rows:
-        def product(threads: int) -> float:
+        def throughput(threads: int) -> float:
             return in_fresh_process(matmul_throughput, threads).gmacs
 
         for model in self._models:
             slow, one, two, fast = (
-                product(1),
+                throughput(1),
                 self._time(model, threads=1),
                 self._time(model, threads=2),
-                product(2),
+                throughput(2),
             )
             gain, possible = one.seconds / two.seconds, fast / slow
             yield (
-                f"{one.model}: two threads' gain, of the product's",
+                f"{one.model}: two threads' gain, of a matmul's",
                 f"{gain / possible:.0%}",
                 f"{gain:.2f} and {possible:.2f}",
             )

@@ -34,8 +34,8 @@ STREAMS = {
 
 def network_macs(layout: Layout, size: Size) -> float:
     """Those of the U-Net's matrices and attention. The residual counts as the rest of the frame."""
-    field = Size(*(round_up(side, PAD_MULTIPLE) for side in size))
-    return field.area * macs_per_pixel(replace(layout, residual=False))
+    padded = Size(*(round_up(side, PAD_MULTIPLE) for side in size))
+    return padded.area * macs_per_pixel(replace(layout, residual=False))
 
 
 def _frames(kind: str, size: Size) -> Iterator[tuple[Array, Array, Array | None, tuple]]:
@@ -83,7 +83,7 @@ def time_stream(
 
 
 def bf16_rate(threads: int) -> float:
-    """PyTorch's BF16 product on any CPU. It is smaller, since without BF16 it is slow."""
+    """PyTorch's BF16 throughput on any CPU. It is smaller, since without BF16 it is slow."""
     import torch
 
     torch.set_num_threads(threads)
@@ -107,17 +107,19 @@ def main() -> None:
         in_fresh_process(time_stream, options.model, kind, size, factor, threads, options.repeats)
         for factor, kind in cases
     ]
-    product = max(before.gmacs, in_fresh_process(matmul_throughput, threads).gmacs)
-    print(f"On {threads} threads, the product rate is {product:.0f} GMAC/s ({before.name}).")
+    throughput = max(before.gmacs, in_fresh_process(matmul_throughput, threads).gmacs)
+    print(
+        f"On {threads} threads, the matmul throughput is {throughput:.0f} GMAC/s ({before.name})."
+    )
     if before.name == "PyTorch FP32":
         bf16 = in_fresh_process(bf16_rate, threads)
-        print(f"PyTorch's BF16 product, which this CPU must emulate, runs at {bf16:.3g} GMAC/s.")
+        print(f"PyTorch's BF16 throughput, which this CPU must emulate, runs at {bf16:.3g} GMAC/s.")
     print(f"\n| From {size} | Frame | Network | Its share | Frame over network | Peak memory |")
     print("|---|--:|--:|--:|--:|--:|")
     for (factor, kind), (whole, network, rate, ratio, peak) in zip(cases, results, strict=True):
         print(
             f"| {factor:g}x, {STREAMS[kind]} | {whole:.3f} s | {network:.3f} s, {rate:.0f} GMAC/s "
-            f"| {rate / product:.0%} | {ratio:.2f} | {f'{peak:.0f} MB' if peak else 'unknown'} |"
+            f"| {rate / throughput:.0%} | {ratio:.2f} | {f'{peak:.0f} MB' if peak else 'unknown'} |"
         )
 
 

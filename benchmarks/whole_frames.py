@@ -27,8 +27,8 @@ from relume.models.renderer.plan import padded_size
 
 
 def _network(engine: relume.Engine, size: Size):
-    lanes = noise_input(padded_size(engine.layout, size))
-    return lambda: engine.run(lanes)
+    net_input = noise_input(padded_size(engine.layout, size))
+    return lambda: engine.run(net_input)
 
 
 def _in_turns(works: dict, rounds: int) -> dict[str, Array]:
@@ -83,11 +83,11 @@ def scale_ratios(model: str, threads: int, repeats: int) -> tuple[float, float]:
     """At 3840x2160: the guided filter over `engine.run`, and a still over one of 1920x1080."""
     small, large = (next(moving_frames(Size(1920 * n, 1080 * n), 1)) for n in (1, 2))
     renderer = relume.Renderer(model, backend="native", threads=threads)
-    pixels = CpuPasses(renderer.engine)
-    guide, colour = pixels.to_colour(small), pixels.to_colour(large)
+    passes = CpuPasses(renderer.engine)
+    guide, colour = passes.to_colour(small), passes.to_colour(large)
     works = {
         "network": _network(renderer.engine, Size(1920, 1080)),
-        "filter": functools.partial(pixels.enlarge_edit, -0.2 * guide, guide, colour, False),
+        "filter": functools.partial(passes.enlarge_edit, -0.2 * guide, guide, colour, False),
         "small": functools.partial(renderer.render, small),
         "large": functools.partial(renderer.render, large),
     }
@@ -99,7 +99,7 @@ def scale_ratios(model: str, threads: int, repeats: int) -> tuple[float, float]:
 
 
 def int8_gain(model: str, size: Size, threads: int, repeats: int) -> tuple[float, float, float]:
-    """Float's time over int8's, int8's time, and the PSNR between their pictures."""
+    """Float's time over int8's, int8's time, and the PSNR between their images."""
     import cv2
 
     scene = cv2.imread(str(Path(__file__).parents[1] / "docs/courtyard.png"))[..., ::-1]
@@ -155,8 +155,8 @@ def start_ratio(model: str, repeats: int) -> float:
 
     size = Size(256, 256)
     with tempfile.TemporaryDirectory() as folder:
-        picture = str(Path(folder, "in.png"))
-        cv2.imwrite(picture, next(moving_frames(size, 1)))
+        image = str(Path(folder, "in.png"))
+        cv2.imwrite(image, next(moving_frames(size, 1)))
         # An installed package has its bytecode, which the first run writes here.
         settings = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
 
@@ -166,7 +166,7 @@ def start_ratio(model: str, repeats: int) -> float:
 
         works = {
             "numpy": python("-c", "import numpy"),
-            "render": python("-m", "relume", "render", picture, "--overwrite", "--model", model),
+            "render": python("-m", "relume", "render", image, "--overwrite", "--model", model),
             "network": _network(relume.create_engine(model, backend="native"), size),
         }
         seconds = _in_turns(works, repeats)

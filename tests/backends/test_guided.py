@@ -1,6 +1,7 @@
 """One look at every size: the automatic scale, and the filter that enlarges the edit."""
 
 import json
+from dataclasses import replace
 
 import cv2
 import numpy as np
@@ -15,7 +16,7 @@ from relume.backends.cpu.renderer import CpuPasses
 from relume.backends.passes import guided_upsample
 from relume.geometry import Size
 from relume.jobs import segments
-from relume.models.renderer.layout import NVIDIA_31
+from relume.models.renderer.model import stand_in
 from relume.pipeline import canvas
 from relume.pipeline.canvas import Canvas
 
@@ -51,12 +52,15 @@ def carried(colour, edit, size):
     ],
 )
 def test_the_working_size(frame, controls, scaled):
-    assert Canvas.fit(Size(*frame), Controls(**controls), SMALL, "float").scaled == scaled
+    assert Canvas.of(Size(*frame), Controls(**controls), create_engine(MODEL)).scaled == scaled
 
 
-@pytest.mark.parametrize(("layout", "precision"), [(NVIDIA_31, "fp8"), (SMALL, "exact")])
+@pytest.mark.parametrize(
+    ("layout", "precision"), [(replace(SMALL, field="nvidia"), "fp8"), (SMALL, "exact")]
+)
 def test_what_follows_the_original_works_at_the_frames_size(layout, precision):
-    assert Canvas.fit(Size(3840, 2160), Controls(), layout, precision).is_source
+    engine = create_engine(stand_in(layout), precision=precision)
+    assert Canvas.of(Size(3840, 2160), Controls(), engine).is_source
 
 
 @pytest.mark.parametrize("repeats", [False, True])

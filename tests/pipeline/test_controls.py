@@ -14,7 +14,6 @@ from relume.cli import app
 from relume.cli.render import ControlFlags
 from relume.geometry import Size
 from relume.pipeline.controls import RANGES, WHOLE_RANGES
-from relume.pipeline.memory import render_bytes
 from relume.pipeline.renderer import graded
 
 MODEL = small_model()
@@ -352,12 +351,14 @@ def test_a_fixed_working_size_gives_one_look_at_every_size():
 
 
 def test_the_memory_estimate_follows_the_controls():
+    renderer = Renderer(MODEL, precision="float")
+
     def estimate(**controls):
-        return render_bytes(MODEL.layout, Size(1920, 1080), Controls(**controls), precision="float")
+        return renderer.memory_bytes(Size(1920, 1080), Controls(**controls), history=False)
 
     assert estimate(scale=0.25) < estimate() < estimate(passes=3) < estimate(scale=2)
     automatic, half = (
-        render_bytes(MODEL.layout, Size(3840, 2160), controls, precision="float")
+        renderer.memory_bytes(Size(3840, 2160), controls, history=False)
         for controls in (Controls(), Controls(scale=0.5))
     )
     assert automatic == half

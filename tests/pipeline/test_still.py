@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import cv2
 import numpy as np
+import OpenEXR
 import pytest
 import torch
 from hypothesis import given
@@ -33,7 +34,7 @@ LAMP[40:52, 60:72] = 1, 0.8, 0.5
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     network = still.StillNetwork(small_judge(tmp_path_factory.mktemp("dino"), "dinov2"), "")
-    torch.nn.init.normal_(network.head.out.weight, std=0.02)
+    torch.nn.init.normal_(network.head.out.weight, std=0.04)
     return network.to_model("tiny")
 
 
@@ -241,3 +242,23 @@ relume.Renderer({str(stored)!r})
 """
     run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "RelumeError" in run.stderr and 'pip install ".[still]"' in run.stderr
+
+
+def test_a_sequence_of_hdr_frames_is_rendered_and_upscaled(stored, tmp_path, caplog):
+    for n in range(3):
+        OpenEXR.File({}, {"RGB": LAMP[:64, 32:96] * 4}).write(str(tmp_path / f"f{n}.exr"))
+    result = relume.render_file(
+        tmp_path / "f%d.exr", tmp_path / "o%d.exr", model=stored, upscale=1.5, threads=1
+    )
+    assert (result.frames, result.backend) == (3, "torch+native")
+    assert sum("may flicker" in message for message in caplog.messages) == 1
+    light = OpenEXR.File(str(tmp_path / "o2.exr")).channels()["RGB"].pixels
+    assert light.shape == (96, 96, 3) and light.max() > 3
+
+
+def test_inspect_runs_without_the_extra(stored):
+    program = "import sys; sys.modules.update(torch=None); from relume.cli import main; main()"
+    run = subprocess.run(
+        [sys.executable, "-c", program, "inspect", stored], capture_output=True, text=True
+    )
+    assert "for stills" in run.stdout and "GMAC" in run.stdout, run.stderr

@@ -6,10 +6,9 @@ import numpy as np
 
 from relume import resample
 from relume.arrays import AnyArray, as_like, contiguous, copy_of, size_of
-from relume.backends.base import EXACT_PRECISIONS, RenderEngine
+from relume.backends.base import RenderEngine
 from relume.geometry import Size
 from relume.limits import check_size
-from relume.models.renderer.layout import Layout
 from relume.pipeline.controls import Controls
 from relume.pipeline.inputs import rendered_part
 
@@ -39,20 +38,6 @@ def fold_margin(edit: AnyArray) -> AnyArray:
 WORKING_LINES, MOST_LINES = 1080, 1200
 
 
-def scale_for(frame: Size, controls: Controls, layout: Layout, precision: str) -> float:
-    """`controls.scale` as a number.
-
-    The shorter side says how large things are drawn, since a wider frame only shows more of them.
-    The whole frame counts, so that a part of it gets the same look.
-    """
-    if controls.scale != "auto":
-        return controls.scale
-    as_the_original = layout.field == "nvidia" or precision in EXACT_PRECISIONS
-    if as_the_original or controls.working_size or min(frame) <= MOST_LINES:
-        return 1.0
-    return WORKING_LINES / min(frame)
-
-
 def working_scale(frame: Size, controls: Controls, engine: RenderEngine) -> float:
     """`controls.scale` as a number.
 
@@ -76,16 +61,6 @@ class Canvas:
     def of(cls, frame: Size, controls: Controls, engine: RenderEngine) -> "Canvas":
         source = Size(*rendered_part(frame, controls)[2:])
         scale = working_scale(frame, controls, engine)
-        factor = scale * (controls.working_size or max(source)) / max(source)
-        scaled = Size(*(max(1, int(side * factor + 0.5)) for side in source))
-        canvas = cls(source, scaled, controls.wrap)
-        check_size(f"With this scale and padding, the {source} frame", *canvas.size)
-        return canvas
-
-    @classmethod
-    def fit(cls, frame: Size, controls: Controls, layout: Layout, precision: str) -> "Canvas":
-        source = Size(*rendered_part(frame, controls)[2:])
-        scale = scale_for(frame, controls, layout, precision)
         factor = scale * (controls.working_size or max(source)) / max(source)
         scaled = Size(*(max(1, int(side * factor + 0.5)) for side in source))
         canvas = cls(source, scaled, controls.wrap)
