@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 import relume
-from relume.media import jitter
+from relume.media.sequence import jitter_to_text
 from relume.models.upscaler import layout
 from relume.models.upscaler.model import stand_in
 
@@ -65,7 +65,7 @@ def write_sequence(folder, count=6, size=(48, 40), jitters=JITTERS, **scene):
         Image.fromarray(np.rint(255 * picture).astype(np.uint8)).save(folder / f"f{n}.png")
         np.save(folder / f"m{n}.npy", motion)
         np.save(folder / f"d{n}.npy", depth)
-    (folder / "jitter.csv").write_text(jitter.to_text(table))
+    (folder / "jitter.csv").write_text(jitter_to_text(table))
     return {"motion": folder / "m%d.npy", "depth": folder / "d%d.npy"}
 
 

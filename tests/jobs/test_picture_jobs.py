@@ -16,8 +16,8 @@ from support import FIXTURES, relume_command
 import relume
 from relume import limits
 from relume.jobs import stages
-from relume.media import display, formats, images
-from relume.media.picture import Request
+from relume.media.image import ReadRequest, display, formats
+from relume.media.image import io as image_io
 
 SUFFIXES = [format.suffixes[0] for format in formats.FORMATS]
 linux = pytest.mark.skipif(not os.path.exists("/proc/self"), reason="needs Linux")  # noqa: PTH110
@@ -45,7 +45,7 @@ def test_a_folder_of_60_is_one_job_with_overlap_and_progress(folder, monkeypatch
     )
     # The second picture's rendering waits until the first is written and the third is read.
     written, read, turns = threading.Event(), threading.Event(), iter(range(60))
-    write, read_all, run = images.write, images.read_all, relume.Renderer.render
+    write, read_all, run = image_io.write, image_io.read_all, relume.Renderer.render
 
     def watched_read(request):
         if request.path.name == "10.png":
@@ -57,8 +57,8 @@ def test_a_folder_of_60_is_one_job_with_overlap_and_progress(folder, monkeypatch
         return run(*arguments, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(images, "write", lambda *a, **k: (write(*a, **k), written.set()))
-        patch.setattr(images, "read_all", watched_read)
+        patch.setattr(image_io, "write", lambda *a, **k: (write(*a, **k), written.set()))
+        patch.setattr(image_io, "read_all", watched_read)
         patch.setattr(relume.Renderer, "render", waiting_render)
         result = relume.render_file(folder, model=MODEL, progress=lambda *r: reports.append(r))
     assert (result.output, result.frames, len(engines)) == (folder.with_name("in.relume"), 60, 1)
@@ -307,7 +307,7 @@ def test_damaged_pictures_are_read_or_refused(tmp_path_factory, wholes, suffix, 
     position = int(place**3 * len(whole))  # mostly in the header
     path.write_bytes(whole[:position] + junk + whole[position + len(junk) :])
     try:
-        assert images.read(Request(path)).pixels.shape[2] in (3, 4)
+        assert image_io.read(ReadRequest(path)).pixels.shape[2] in (3, 4)
     except relume.RelumeError as error:
         assert str(path) in str(error)
 

@@ -10,8 +10,8 @@ from pictures import MODEL, load, planes, render, samples, save, save_exr
 from support import scenery
 
 import relume
-from relume.media import display
-from relume.media.patterns import Pattern
+from relume.media.image import display
+from relume.media.sequence import Pattern
 
 WIDTH, HEIGHT, STEP = 48, 32, (3, 2)  # the camera pans right and down
 SCENE = scenery(96, 64)
@@ -143,7 +143,9 @@ def test_an_engine_s_pass_is_found_and_used(tmp_path, caplog, maker, beside):
     prefix, extra = PASSES[maker]
     source = exrs(tmp_path, extra, prefix)
     got = render(source, "o%d.png", exposure=0, motion=source if beside else "auto")
-    shown = [display.preview(tmp_path / f"f{n}.exr", display.Viewing(exposure=0)) for n in range(3)]
+    shown = [
+        display.preview(tmp_path / f"f{n}.exr", display.ToneMapping(exposure=0)) for n in range(3)
+    ]
     errors = [
         abs(outputs(got, range(3)) / 65535 - streamed(shown, motion)).mean()
         for motion in (vectors(*STEP), "estimate")
@@ -184,7 +186,7 @@ def test_one_exposure_holds_through_a_fade(tmp_path, caplog):
     got = outputs(render(source, "o%d.png", controls=relume.Controls(intensity=0)), range(3))
     (stops,) = [r.args[-1] for r in caplog.records if "--exposure" in r.getMessage()]
     for number in range(3):
-        want = display.preview(tmp_path / f"f{number}.exr", display.Viewing(exposure=stops))
+        want = display.preview(tmp_path / f"f{number}.exr", display.ToneMapping(exposure=stops))
         assert abs(got[number] / 65535 - want).max() < 1e-4
     trial = render(source, "t%d.png", controls=relume.Controls(intensity=0), start=2)
     assert np.array_equal(outputs(trial, [2])[0], got[2])

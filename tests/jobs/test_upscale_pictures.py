@@ -16,7 +16,7 @@ from upscaling_support import FORGETFUL, UPSCALER, upscale
 import relume
 from relume import RelumeError
 from relume.jobs import stages
-from relume.media import stated_sizes
+from relume.media.image.exif import resized_exif
 from relume.models import store
 from relume.models.upscaler.layout import Layout
 from relume.models.upscaler.model import macs_per_pixel
@@ -85,7 +85,7 @@ def test_metadata_is_kept_with_its_sizes_corrected(tmp_path, source, output):
 def test_damaged_exif_keeps_its_length(place, junk, length):
     tags = camera_tags().tobytes()[6:]
     damaged = (tags[:place] + junk + tags[place + len(junk) :])[:length]
-    assert len(stated_sizes.in_exif(damaged, (16384, 48), 2.7)) == len(damaged)
+    assert len(resized_exif(damaged, (16384, 48), 2.7)) == len(damaged)
 
 
 def test_a_tiff_keeps_extra_channels_and_names_its_lost_georeference(tmp_path, caplog):

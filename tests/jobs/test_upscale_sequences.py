@@ -9,7 +9,7 @@ from upscaling_support import JITTERS, UPSCALER, upscale, view, write_sequence
 import relume
 from relume import RelumeError
 from relume.jobs import sequence as sequences
-from relume.media import jitter
+from relume.media.sequence import jitter_to_text, read_jitter
 
 
 @pytest.fixture(scope="module")
@@ -47,8 +47,8 @@ def change(folder, pattern, function):
 
 
 def change_jitter(folder, function):
-    table = jitter.read(path := folder / "jitter.csv")
-    path.write_text(jitter.to_text(dict(function(n, np.array(j)) for n, j in table.items())))
+    table = read_jitter(path := folder / "jitter.csv")
+    path.write_text(jitter_to_text(dict(function(n, np.array(j)) for n, j in table.items())))
 
 
 def test_jitter_motion_and_depth_reach_the_upscaler(folder):

@@ -69,9 +69,9 @@ def test_the_shape_of_pixels_and_a_crop_are_kept(tmp_path):
     source = write_clip(tmp_path / "in.mp4", pan(1, 40, 32), prepare=squeezed)
     with av.open(upscale(source, "out.mkv")) as file:
         assert (file.streams[0].codec_context.width, file.streams[0].sample_aspect_ratio) == (80, 2)
-    traits = (reader := VideoReader(source)).footage.traits
+    info = (reader := VideoReader(source)).frame_source.info
     reader.close()
-    cropped = type(traits)(**vars(traits) | {"crop": (2, 0, 4, 6), "side_data": {"SPHERICAL": b""}})
+    cropped = type(info)(**vars(info) | {"crop": (2, 0, 4, 6), "side_data": {"SPHERICAL": b""}})
     assert (larger := cropped.enlarged(60, 48)).crop == (3, 0, 6, 9)
     assert larger.side_data == cropped.side_data
 

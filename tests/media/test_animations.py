@@ -9,7 +9,7 @@ from PIL import Image, ImageSequence
 from support import scenery
 
 import relume
-from relume.media import display
+from relume.media.image import display
 
 SUFFIXES = [".gif", ".webp", ".png", ".avif"]
 DELAYS = [40, 100, 20, 500]

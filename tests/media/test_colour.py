@@ -27,8 +27,11 @@ from pictures import (
 from PIL import Image
 
 import relume
-from relume.media import colour, display, hdr, images
-from relume.media.picture import Request, to_float
+from relume.media import colour
+from relume.media.colour import hdr
+from relume.media.image import ReadRequest, display
+from relume.media.image import io as image_io
+from relume.media.pixels import to_float
 
 PATCHES = np.array([[255, 0, 0], [0, 255, 0], [128, 128, 128], [200, 120, 90]], np.uint8)
 PATCHES = PATCHES.reshape(2, 2, 3).repeat(8, 0).repeat(8, 1)
@@ -202,7 +205,7 @@ ACESCG_RED = np.full((8, 8, 3), (0.6131, 0.0702, 0.0206), np.float32) * 0.18  # 
 )
 def test_an_exr_s_primaries_are_honoured(tmp_path, header, option):
     source = save_exr(tmp_path / "in.exr", planes("", "RGB", ACESCG_RED), **header)
-    shown = display.preview(source, display.Viewing(exposure=0, primaries=option))
+    shown = display.preview(source, display.ToneMapping(exposure=0, primaries=option))
     assert shown[0, 0] == pytest.approx([0.549, 0, 0], abs=0.012)
 
 
@@ -239,7 +242,7 @@ def test_an_opencolorio_view_is_the_proxy(tmp_path, monkeypatch, fp32):
 def test_the_built_in_views_need_no_configuration(tmp_path, monkeypatch):
     monkeypatch.delenv("OCIO", raising=False)
     source = save(tmp_path / "in.exr", np.full((4, 4, 3), 0.18, np.float32))
-    assert display.preview(source, display.Viewing(view="un-tone")) == pytest.approx(
+    assert display.preview(source, display.ToneMapping(view="un-tone")) == pytest.approx(
         0.461, abs=0.002
     )
 
@@ -261,7 +264,7 @@ def test_pq_and_hlg_keep_their_tags_and_highlights(tmp_path, code, suffix):
     source = hdr_ramp(tmp_path / "in.png", code)
     crossed = render(source, f"crossed{suffix}", controls=ZERO, quality=100)
     assert np.array_equal(load(render(crossed, f"zero{suffix}", controls=ZERO)), load(crossed))
-    before, after = (images.read(Request(path)) for path in (source, render(crossed)))
+    before, after = (image_io.read(ReadRequest(path)) for path in (source, render(crossed)))
     assert after.space.codes == (9, code)
     assert suffix == ".jxl" or after.metadata == before.metadata
     assert abs(display.preview(crossed) - display.preview(source)).max() < 0.01
@@ -298,5 +301,5 @@ def test_primaries_cross_to_other_float_formats(tmp_path, primaries, target):
     light = (0.2 + samples(3, "float32") / 4) @ colour.conversion(colour.BT709, primaries)
     source = save_exr(tmp_path / "in.exr", planes("", "RGB", light), chromaticities=primaries)
     paths = source, render(source, target, controls=ZERO)
-    before, after = (display.preview(path, display.Viewing(exposure=0)) for path in paths)
+    before, after = (display.preview(path, display.ToneMapping(exposure=0)) for path in paths)
     assert abs(after - before).max() < 0.005

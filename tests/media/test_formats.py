@@ -24,8 +24,9 @@ from pictures import (
 from PIL import Image, ImageOps
 
 import relume
-from relume.media import display, formats, images
-from relume.media.picture import Request, to_float
+from relume.media.image import ReadRequest, display, formats
+from relume.media.image import io as image_io
+from relume.media.pixels import to_float
 
 pillow_heif.register_heif_opener()
 SUFFIXES = [format.suffixes[0] for format in formats.FORMATS]
@@ -76,8 +77,8 @@ def test_a_16_bit_ramp_keeps_its_steps(tmp_path, suffix, channels):
 def test_grey_is_tagged_as_what_it_is(tmp_path, suffix, channels, dtype):
     pixels = np.full((8, 8, channels), np.iinfo(dtype).max, dtype)
     pixels[..., 0] //= 2
-    picture = images.read(
-        Request(render(save(tmp_path / "in.png", pixels), f"out{suffix}", controls=ZERO))
+    picture = image_io.read(
+        ReadRequest(render(save(tmp_path / "in.png", pixels), f"out{suffix}", controls=ZERO))
     )
     light = picture.space.transfer.decode(to_float(picture.pixels[..., :3]))
     assert light == pytest.approx(0.213, abs=0.004)
@@ -137,12 +138,14 @@ def test_profile_exif_and_xmp_survive(tmp_path, suffix):
 def test_a_wide_colour_looks_the_same_in_every_format(tmp_path, suffix):
     PICTURE.save(tmp_path / "in.png", icc_profile=P3)
     crossed = render(tmp_path / "in.png", f"crossed{suffix}", controls=ZERO, quality=100)
-    again = images.read(Request(render(crossed, f"again{suffix}", controls=ZERO, quality=100)))
+    again = image_io.read(
+        ReadRequest(render(crossed, f"again{suffix}", controls=ZERO, quality=100))
+    )
     if again.space.is_linear:
         assert np.allclose(again.space.primaries[:2], (0.68, 0.32), atol=0.005)
         return
     want = converted(samples(), P3, SRGB) / 255
-    got = to_float(display.Shown(again, display.Viewing()).pixels)
+    got = to_float(display.SdrProxy(again, display.ToneMapping()).pixels)
     assert abs(got - want).mean() < (0.012 if suffix == ".gif" else 0.004)
     assert abs(want - samples() / 255).mean() > 0.015
 
@@ -179,8 +182,8 @@ def test_a_turned_picture_is_turned_once_in_every_format(tmp_path, suffix):
 def test_the_pixels_shape_is_kept_or_named(tmp_path, caplog, suffix):
     PICTURE.save(tmp_path / "in.png")
     source = with_chunks(tmp_path / "in.png", chunk(b"pHYs", struct.pack(">IIB", 1, 2, 0)))
-    aspect = images.read(
-        Request(render(render(source, f"once{suffix}"), f"twice{suffix}"))
+    aspect = image_io.read(
+        ReadRequest(render(render(source, f"once{suffix}"), f"twice{suffix}"))
     ).metadata.aspect
     assert aspect == 2 or (suffix in (".bmp", ".tga") and "the pixels' shape" in caplog.text)
 

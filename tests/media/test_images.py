@@ -12,7 +12,7 @@ from PIL import Image, ImageCms, PngImagePlugin
 from support import scenery
 
 import relume
-from relume.media.formats import png
+from relume.media.image import png
 
 PICTURE = Image.fromarray(scenery(48, 32))
 PROFILE = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from support import FIXTURES
 
 from relume import RelumeError
-from relume.media import jitter
+from relume.media.sequence import jitter_from_text, jitter_to_text, read_jitter
 
 WANT = {1: (0.25, -0.125), 2: (-0.5, 0.0)}
 OFFSETS = st.floats(allow_nan=False, allow_infinity=False)
@@ -14,7 +14,7 @@ TABLES = st.dictionaries(st.integers(-(10**9), 10**9), st.tuples(OFFSETS, OFFSET
 
 
 def test_version_1_opens():
-    assert jitter.read(FIXTURES / "jitter-v1.csv") == WANT
+    assert read_jitter(FIXTURES / "jitter-v1.csv") == WANT
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ def test_version_1_opens():
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_it_is_read_as_people_and_spreadsheets_write_it(tmp_path, text, encoding):
     (tmp_path / "j.csv").write_bytes(text.encode(encoding))
-    assert jitter.read(tmp_path / "j.csv") == WANT
+    assert read_jitter(tmp_path / "j.csv") == WANT
 
 
 @pytest.mark.parametrize(
@@ -52,21 +52,21 @@ def test_it_is_read_as_people_and_spreadsheets_write_it(tmp_path, text, encoding
 def test_a_fault_is_named_with_its_file_and_line(tmp_path, text, message):
     (tmp_path / "j.csv").write_text(text)
     with pytest.raises(RelumeError, match=rf"j\.csv.*{message}"):
-        jitter.read(tmp_path / "j.csv")
+        read_jitter(tmp_path / "j.csv")
 
 
 @settings(max_examples=40)
 @given(TABLES, st.sampled_from([",", ";", "\t", " "]), st.sampled_from(["\n", "\r\n", "\r"]))
 def test_what_is_written_is_read_back(table, separator, ending):
-    text = jitter.to_text(table).replace(",", separator).replace("\n", ending)
-    assert jitter.from_text(text) == table
+    text = jitter_to_text(table).replace(",", separator).replace("\n", ending)
+    assert jitter_from_text(text) == table
     if separator != ",":
-        assert jitter.from_text(text.replace(".", ",")) == table
+        assert jitter_from_text(text.replace(".", ",")) == table
 
 
 @given(st.integers(0, 60), st.integers(0, 5), st.text('0123456789,;.-e"#\n\r\t\0 xy٣', max_size=6))
 def test_an_edit_gives_numbers_or_an_error(place, cut, inserted):
-    text = jitter.to_text(WANT)
+    text = jitter_to_text(WANT)
     with contextlib.suppress(RelumeError):
-        table = jitter.from_text(text[:place] + inserted + text[place + cut :])
-        assert jitter.from_text(jitter.to_text(table)) == table
+        table = jitter_from_text(text[:place] + inserted + text[place + cut :])
+        assert jitter_from_text(jitter_to_text(table)) == table

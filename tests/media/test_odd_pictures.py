@@ -9,9 +9,11 @@ from pictures import P3, SRGB, ZERO, chunk, converted, load, render, samples, sa
 from PIL import Image, ImageOps
 
 import relume
-from relume.media import colour, display, images
-from relume.media.formats import heif_items
-from relume.media.picture import Request, to_float
+from relume.media import colour
+from relume.media.image import ReadRequest, display
+from relume.media.image import io as image_io
+from relume.media.image.heif import build, parse
+from relume.media.pixels import to_float
 
 PICTURE = Image.fromarray(samples())
 P3_AS_SRGB = converted(samples(), P3, SRGB) / 255
@@ -74,10 +76,10 @@ def test_a_radiance_file_stored_from_the_bottom(tmp_path):
 
 def test_a_cropped_avif(tmp_path):
     source = save(tmp_path / "in.avif", samples())
-    container = heif_items.parse(source.read_bytes())
+    container = parse(source.read_bytes())
     aperture = struct.pack(">8i", 20, 1, 10, 1, -2, 1, 3, 1)  # its size, and its centre's offset
     container.items[container.primary].properties.append((b"clap", aperture, True))
-    source.write_bytes(heif_items.build(container))
+    source.write_bytes(build(container))
     assert_shown_as(source, samples()[6:, :20] / 255, 1e-6)
 
 
@@ -133,7 +135,7 @@ def test_a_comment_crosses_formats(tmp_path):
     PICTURE.save(path := tmp_path / "in.jpg", comment="фото".encode())
     for suffix in (".png", ".gif", ".tif", ".exr"):
         path = render(path, f"out{suffix}")
-    assert images.read(Request(path)).metadata.comment.decode() == "фото"
+    assert image_io.read(ReadRequest(path)).metadata.comment.decode() == "фото"
 
 
 def test_what_cannot_be_done_is_refused_with_advice(tmp_path):

@@ -22,8 +22,8 @@ from hypothesis import strategies as st
 import relume
 from relume.jobs.prefetch import async_writer, prefetch
 from relume.limits import MAX_SIDE
-from relume.media.video import matroska
-from relume.media.video.footage import Footage
+from relume.media.video.container import matroska_declared_size
+from relume.media.video.reader import FrameSource
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX names or limits")
 
@@ -163,7 +163,7 @@ def test_random_damage_gives_a_video_or_a_clear_error(tmp_path, name):
 
 @given(st.binary(max_size=64))
 def test_any_header_has_a_size_or_none(head):
-    size = matroska.declared_size(b"\x1a\x45\xdf\xa3\x80" + head)
+    size = matroska_declared_size(b"\x1a\x45\xdf\xa3\x80" + head)
     assert size is None or size > 0
 
 
@@ -202,8 +202,10 @@ def test_a_disk_that_fills_at_any_point_leaves_the_old_output(tmp_path, name, sh
 
 
 def test_a_job_reads_only_a_few_frames_ahead(tmp_path, monkeypatch):
-    read, leads, items = [], [], Footage.frames
-    monkeypatch.setattr(Footage, "frames", lambda self: (read.append(1) or i for i in items(self)))
+    read, leads, items = [], [], FrameSource.frames
+    monkeypatch.setattr(
+        FrameSource, "frames", lambda self: (read.append(1) or i for i in items(self))
+    )
     source = write_clip(tmp_path / "in.mp4", pan(40, 16, 16))
     render(
         source, "out.mp4", motion="none", progress=lambda done, _: leads.append(len(read) - done)

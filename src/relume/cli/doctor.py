@@ -14,7 +14,8 @@ from relume.arrays import Array
 from relume.cli import console, options
 from relume.errors import first_line, install_command, is_installed
 from relume.geometry import Size
-from relume.media import codecs, formats
+from relume.media.image import formats
+from relume.media.video import codecs
 from relume.models.registry import as_renderer
 from relume.models.renderer.model import RendererModel
 from relume.pipeline.renderer import Renderer

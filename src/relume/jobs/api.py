@@ -24,9 +24,9 @@ from relume.jobs.spec import (
     parse_source,
 )
 from relume.jobs.state import HEADER, Store, folder_for
-from relume.media import codecs
-from relume.media.display import Viewing
-from relume.media.patterns import Pattern
+from relume.media.image.display import ToneMapping
+from relume.media.sequence import Pattern
+from relume.media.video import codecs
 from relume.models.registry import ModelSource
 from relume.pipeline.controls import Controls, Scale
 from relume.pipeline.upscaler import checked_factor
@@ -101,15 +101,17 @@ def run_job(input: Name, output: Name | None, spec: JobSpec, options: RunOptions
     return Result(output=target, **vars(info), scale=scale, frames=frames, seconds=seconds)
 
 
-def _viewing(
+def _tone_mapping(
     exposure: float | None,
     primaries: str | None,
     view: str | None,
     display: str | None,
     ocio: Name | None,
-) -> Viewing:
+) -> ToneMapping:
     config = None if ocio is None else os.fspath(ocio)
-    return Viewing(exposure=exposure, primaries=primaries, view=view, display=display, ocio=config)
+    return ToneMapping(
+        exposure=exposure, primaries=primaries, view=view, display=display, ocio=config
+    )
 
 
 def render_file(
@@ -177,7 +179,7 @@ def render_file(
         backbuffer=parse_source("backbuffer", backbuffer),
         **jitter_and_depth,
         layer=layer,
-        viewing=_viewing(exposure, primaries, view, display, ocio),
+        tone_mapping=_tone_mapping(exposure, primaries, view, display, ocio),
         compare=compare,
         quality=quality,
         codec=codec,
@@ -241,7 +243,7 @@ def upscale_file(
         motion=parse_choice("motion", motion),
         **parse_jitter_and_depth(jitter, jitter_scale, depth, reversed_depth),
         layer=layer,
-        viewing=_viewing(exposure, primaries, view, display, ocio),
+        tone_mapping=_tone_mapping(exposure, primaries, view, display, ocio),
         compare=compare,
         quality=quality,
         codec=codec,

@@ -30,12 +30,13 @@ from relume.jobs.segments import Written
 from relume.jobs.spec import JobSpec, Progress, RunOptions
 from relume.jobs.stages import Pipeline, RunInfo
 from relume.jobs.state import Cursor, Store
-from relume.media import alpha, compare, fitting, formats, images
-from relume.media.display import Shown, Viewing, needs_floats
-from relume.media.enlarged import enlarged
-from relume.media.formats import Format
-from relume.media.patterns import Pattern
-from relume.media.picture import Picture, Request, to_type
+from relume.media.image import DecodedImage, ReadRequest, alpha, fitting, formats
+from relume.media.image import io as image_io
+from relume.media.image.display import SdrProxy, ToneMapping, needs_floats
+from relume.media.image.formats import Format
+from relume.media.image.io import enlarged
+from relume.media.pixels import comparison_size, compose_comparison, to_type
+from relume.media.sequence import Pattern
 from relume.pipeline.stage import StageInputs
 
 _IN_FLIGHT = 3  # images: one being read, one processed and one written
@@ -46,20 +47,20 @@ _log = logging.getLogger("relume")
 
 
 def explain_options(
-    name: object, image: Picture, format: Format, spec: JobSpec, viewing: Viewing
+    name: object, image: DecodedImage, format: Format, spec: JobSpec, tone_mapping: ToneMapping
 ) -> None:
     """State the exposure that was settled on, or the options that have nothing to act on."""
     if image.space.is_hdr and not spec.needs_sdr and fitting.keeps_hdr(image, format):
-        if spec.viewing != Viewing():
+        if spec.tone_mapping != ToneMapping():
             _log.warning("%s stays HDR, so the options for tone mapping have no effect.", name)
     elif image.space.is_hdr:
         _log.info(
             "%s is HDR (%s). The network sees a tone-mapped proxy at --exposure %g.",
             name,
             image.space.transfer.name,
-            viewing.exposure,
+            tone_mapping.exposure,
         )
-    elif spec.viewing != Viewing():
+    elif spec.tone_mapping != ToneMapping():
         _log.warning("%s is not HDR, so the HDR options have no effect on it.", name)
     if spec.layer is not None and image.format != formats.EXR.name:
         _log.warning("%s is no EXR, so --layer has no effect on it.", name)
@@ -67,14 +68,14 @@ def explain_options(
         _log.info("The alpha of %s is 0 all over, so all of its colour is rendered.", name)
 
 
-def _representable(image: Picture, format: Format, viewing: Viewing) -> Picture:
+def _representable(image: DecodedImage, format: Format, tone_mapping: ToneMapping) -> DecodedImage:
     if not image.space.is_hdr or fitting.keeps_hdr(image, format):
         return image
     _log.warning(
         "%s cannot hold this HDR, so the output is tone-mapped. Write an .exr to keep it.",
         format.name,
     )
-    return replace(Shown(image, viewing).as_sdr(), bits=min(format.integers[-1], 16))
+    return replace(SdrProxy(image, tone_mapping).as_sdr(), bits=min(format.integers[-1], 16))
 
 
 @dataclass
@@ -83,15 +84,15 @@ class _Frame:
 
     task: FileTask
     format: Format
-    image: Picture  # as the format can hold it
+    image: DecodedImage  # as the format can hold it
     follows: bool
-    proxy: Shown | None = None  # of `image`, if a stage needs SDR
+    proxy: SdrProxy | None = None  # of `image`, if a stage needs SDR
     scene: Array | None = None  # what that stage gets: the proxy's, unless it is a backbuffer's
     proxy_inputs: StageInputs = field(default_factory=StageInputs)
     signal_inputs: StageInputs = field(default_factory=StageInputs)
     result: Array | None = None  # of the last stage
 
-    def edited(self) -> Picture:
+    def edited(self) -> DecodedImage:
         """The image with what the stages made of its proxy."""
         if not self.proxy:
             return self.image
@@ -116,13 +117,13 @@ class _Processor:
             self._pipeline.check_memory(task.source, size, held, history=history)
 
         request = replace(request_for(self._spec, task), check_memory=check_header)
-        with contextlib.closing(images.read_all(request)) as decoded:
+        with contextlib.closing(image_io.read_all(request)) as decoded:
             for index, image in enumerate(decoded):
                 yield self._prepare(task, image, index)
 
-    def _check_fits(self, task: FileTask, image: Picture, format: Format) -> None:
+    def _check_fits(self, task: FileTask, image: DecodedImage, format: Format) -> None:
         size = Size(*image.size)
-        output = compare.size(self._spec.compare, *self._spec.output_size(task.source, size))
+        output = comparison_size(self._spec.compare, *self._spec.output_size(task.source, size))
         fitting.check_fits(image, output, format, task.source)
         growth = output[0] * output[1] / size.area
         # The image, its result, and two copies of that on the way into a file.
@@ -136,16 +137,16 @@ class _Processor:
         history = task.number is not None or image.duration is not None
         self._pipeline.check_memory(task.source, size, held * self._in_flight, history=history)
 
-    def _prepare(self, task: FileTask, image: Picture, index: int) -> _Frame:
+    def _prepare(self, task: FileTask, image: DecodedImage, index: int) -> _Frame:
         spec, format = self._spec, task.format or formats.BY_NAME[image.format]
         self._check_fits(task, image, format)
-        viewing = spec.viewing.exposed_for(image)
+        tone_mapping = spec.tone_mapping.exposed_for(image)
         if task.number is None and index == 0:
-            explain_options(task.source, image, format, spec, viewing)
+            explain_options(task.source, image, format, spec, tone_mapping)
         follows = image.duration is not None if index else task.follows
-        frame = _Frame(task, format, _representable(image, format, viewing), follows)
+        frame = _Frame(task, format, _representable(image, format, tone_mapping), follows)
         if spec.needs_sdr:
-            self._add_proxy(frame, viewing)
+            self._add_proxy(frame, tone_mapping)
         vectors = supplied_motion(spec, task, image) if task.follows else None
         apparent = vectors
         if spec.takes_jitter and vectors is not None:
@@ -161,17 +162,17 @@ class _Processor:
         )
         return frame
 
-    def _add_proxy(self, frame: _Frame, viewing: Viewing) -> None:
+    def _add_proxy(self, frame: _Frame, tone_mapping: ToneMapping) -> None:
         spec, task, backbuffer = self._spec, frame.task, None
-        frame.proxy = Shown(frame.image, viewing)
+        frame.proxy = SdrProxy(frame.image, tone_mapping)
         frame.scene, masks = frame.proxy.pixels, self._masks.of_frame(task.number)
         if spec.backbuffer and spec.controls.ui_correction:
             if frame.image.count > 1:
                 raise RelumeError(f"{task.source} has several frames. Leave out --backbuffer.")
-            finished = images.read(Request(path_for(spec.backbuffer, task.number)))
+            finished = image_io.read(ReadRequest(path_for(spec.backbuffer, task.number)))
             finished = replace(finished, count=1, duration=None)
-            frame.image = _representable(finished, frame.format, viewing)
-            frame.proxy = Shown(frame.image, viewing)
+            frame.image = _representable(finished, frame.format, tone_mapping)
+            frame.proxy = SdrProxy(frame.image, tone_mapping)
             backbuffer = frame.proxy.pixels
             frame.scene = to_type(frame.scene[..., :3], backbuffer.dtype)
         frame.proxy_inputs = StageInputs(controls=self._controls, backbuffer=backbuffer, **masks)
@@ -194,7 +195,7 @@ class _Processor:
             frame.result = pipeline.process_signal(signal, in_stream(frame.signal_inputs))
         return frame
 
-    def finish(self, frame: _Frame) -> Picture:
+    def finish(self, frame: _Frame) -> DecodedImage:
         before, layout = frame.image, self._spec.compare
         if self._pipeline.takes_signal:
             assert frame.result is not None
@@ -205,7 +206,7 @@ class _Processor:
         if not layout:
             return after
         # Other passes and attached images would no longer line up.
-        pixels = compare.compose(layout, before.pixels, after.pixels)
+        pixels = compose_comparison(layout, before.pixels, after.pixels)
         return replace(
             after, pixels=pixels, own=None, own_names=(), lost=(*after.lost, *after.own_names)
         )
@@ -264,7 +265,7 @@ class ImageJob:
     def frame_size(self) -> Size:
         for task in self.plan.tasks:
             with contextlib.suppress(RelumeError):
-                return Size(*images.read(Request(task.source, self.spec.layer)).size)
+                return Size(*image_io.read(ReadRequest(task.source, self.spec.layer)).size)
         return Size(1, 1)
 
     def cursors(self, start: Cursor | None = None) -> Generator[Cursor]:
@@ -279,12 +280,14 @@ class ImageJob:
     def cursor_near(self, position: int) -> Cursor:
         return Cursor(position, position)
 
-    def _window_moves(self, position: int, image: Picture) -> bool:
+    def _window_moves(self, position: int, image: DecodedImage) -> bool:
         """`_Processor` notices this only between the frames that it is given."""
         if image.format != formats.EXR.name:
             return False
         with contextlib.suppress(RelumeError):
-            before = images.read(Request(self.plan.tasks[position - 1].source, self.spec.layer))
+            before = image_io.read(
+                ReadRequest(self.plan.tasks[position - 1].source, self.spec.layer)
+            )
             return before.origin != image.origin
         return False
 
@@ -352,7 +355,7 @@ class _FileStream:
 
         def save(first: _Frame, rest: Iterable[_Frame] = ()) -> None:
             with _attempt(first.task, functools.partial(fail, first.task)):
-                images.write(
+                image_io.write(
                     first.task.target,
                     map(self._processor.finish, itertools.chain([first], rest)),
                     first.format,

@@ -11,11 +11,10 @@ from relume.arrays import AnyArray, Array
 from relume.errors import RelumeError
 from relume.geometry import Size
 from relume.jobs.spec import JobSpec, Source
-from relume.media import formats, images, passes
-from relume.media.formats import Format
-from relume.media.jitter import Jitter
-from relume.media.patterns import Pattern
-from relume.media.picture import Picture, Request
+from relume.media.image import DecodedImage, ReadRequest, formats
+from relume.media.image import io as image_io
+from relume.media.image.formats import Format
+from relume.media.sequence import Jitter, Pattern, known_motion, read_depth, read_motion
 from relume.pipeline.upscaler import fitted_depth, fitted_motion
 
 _MOST_NAMED = 10
@@ -56,13 +55,13 @@ def default_output(source: Path, spec: JobSpec, suffix: str) -> Path:
 def plan_image(source: Path, output: Path | None, spec: JobSpec) -> FilePlan | None:
     """None for what FFmpeg is to decode."""
     spec.check_unnumbered(source)
-    if not (found := images.identify(source)):
+    if not (found := image_io.identify(source)):
         return None
     suffix = source.suffix if source.suffix.lower() in found.suffixes else found.suffixes[0]
     target = output or default_output(source, spec, suffix)
     if os.path.isdir(target):  # noqa: PTH112  (pathlib raises on a name that is too long)
         raise RelumeError(f"The output {target} is a folder. Give the name of a file.")
-    return FilePlan([FileTask(source, target, images.format_for(target))], spec, target)
+    return FilePlan([FileTask(source, target, image_io.format_for(target))], spec, target)
 
 
 def _is_image(path: Path) -> bool:
@@ -70,7 +69,7 @@ def _is_image(path: Path) -> bool:
     if path.is_dir():
         return False
     try:
-        return path.suffix.lower() in formats.BY_SUFFIX or images.identify(path) is not None
+        return path.suffix.lower() in formats.BY_SUFFIX or image_io.identify(path) is not None
     except RelumeError:
         return path.is_file()
 
@@ -110,7 +109,7 @@ def path_for(source: Source, number: int | None) -> Path:
 
 def _read_mask(path: Path) -> Array:
     """Upright, and with the numbers that the file holds: they are no colours to be converted."""
-    pixels = images.read(Request(path)).pixels
+    pixels = image_io.read(ReadRequest(path)).pixels
     return pixels.clip(0, 1) if pixels.dtype.kind == "f" else pixels
 
 
@@ -127,9 +126,9 @@ class MaskFiles:
         return self._fixed | own
 
 
-def request_for(spec: JobSpec, task: FileTask) -> Request:
+def request_for(spec: JobSpec, task: FileTask) -> ReadRequest:
     """It asks for the passes that the task has a use for."""
-    return Request(
+    return ReadRequest(
         task.source,
         spec.layer,
         motion=task.follows and spec.motion == "auto",
@@ -137,31 +136,31 @@ def request_for(spec: JobSpec, task: FileTask) -> Request:
     )
 
 
-def supplied_motion(spec: JobSpec, task: FileTask, image: Picture) -> Array | None:
+def supplied_motion(spec: JobSpec, task: FileTask, image: DecodedImage) -> Array | None:
     """Before `motion_scale`. If a stage takes jitter, it is checked and has the image's size."""
     path, vectors = task.source, image.motion
     if isinstance(spec.motion, Pattern):
         path = path_for(spec.motion, task.number)
-        vectors = passes.read_motion(path) if path.exists() else None
+        vectors = read_motion(path) if path.exists() else None
     if vectors is None:
         return None
     if not spec.takes_jitter:
-        return passes.known(vectors)
+        return known_motion(vectors)
     name, unknown = f"The motion in {path}", np.count_nonzero(~np.isfinite(vectors).all(2))
     if unknown:
         raise RelumeError(
             f"{name} holds NaN or infinity in {unknown:,} pixels. Export it again with zero for "
             "unknown vectors, or pass --motion estimate."
         )
-    return fitted_motion(name, passes.known(vectors), Size(*image.size), spec.factor or 1)
+    return fitted_motion(name, known_motion(vectors), Size(*image.size), spec.factor or 1)
 
 
-def supplied_depth(spec: JobSpec, task: FileTask, image: Picture) -> Array | None:
+def supplied_depth(spec: JobSpec, task: FileTask, image: DecodedImage) -> Array | None:
     """With the image's size, and larger where farther."""
     path, depth = task.source, image.depth
     if isinstance(spec.depth, Pattern):
         path = path_for(spec.depth, task.number)
-        depth = passes.read_depth(path) if path.exists() else None
+        depth = read_depth(path) if path.exists() else None
     if depth is None:
         return None
     depth = fitted_depth(f"The depth in {path}", depth, Size(*image.size), spec.factor or 1)

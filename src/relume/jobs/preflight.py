@@ -18,8 +18,8 @@ from relume.arrays import LUMA, Array, size_of
 from relume.backends import flow
 from relume.geometry import Size
 from relume.jobs.spec import JobSpec
-from relume.media.jitter import NAME, Jitter
-from relume.media.picture import to_float
+from relume.media.pixels import to_float
+from relume.media.sequence import JITTER_FILE, Jitter
 from relume.pipeline.controls import Controls
 from relume.pipeline.inputs import fitted_guides, rendered_part
 
@@ -249,7 +249,8 @@ def jitter_warning(
     if not isinstance(path, Path):
         return (
             f"The frames of {source} shift by {error:.2f} pixels more than their motion says, as "
-            f"jittered ones do. Put their jitter in {NAME} beside them, or name it with --jitter."
+            f"jittered ones do. Put their jitter in {JITTER_FILE} beside them, or name it with "
+            "--jitter."
         )
     scale = np.array([_best_scale(measured[:, n], given[:, n], size[n]) for n in (0, 1)])
     found = f"it misses the frames' shifts by {error:.2f} pixels"

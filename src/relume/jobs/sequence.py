@@ -21,10 +21,11 @@ from relume.jobs import preflight
 from relume.jobs.images import explain_options
 from relume.jobs.plan import FilePlan, FileTask, request_for, supplied_depth, supplied_motion
 from relume.jobs.spec import JobSpec
-from relume.media import formats, images, jitter, passes
-from relume.media.display import Shown
-from relume.media.patterns import Pattern
-from relume.media.picture import Picture, Request, to_float
+from relume.media.image import DecodedImage, ReadRequest, formats
+from relume.media.image import io as image_io
+from relume.media.image.display import SdrProxy
+from relume.media.pixels import to_float
+from relume.media.sequence import JITTER_FILE, Jitter, Pattern, read_jitter, read_motion
 from relume.pipeline.upscaler import MOST_JITTER
 
 # Frames from all over the sequence: for the exposure, for the motion, and for missing passes.
@@ -76,20 +77,20 @@ def _output(source: Pattern, output: Path | None, tag: str) -> Pattern:
     )
 
 
-def _readable(tasks: Iterable[FileTask], spec: JobSpec) -> Iterator[Picture]:
+def _readable(tasks: Iterable[FileTask], spec: JobSpec) -> Iterator[DecodedImage]:
     """A bad frame is passed over here, and reported when its turn comes."""
     for task in tasks:
         with contextlib.suppress(RelumeError):
-            yield images.read(Request(task.source, spec.layer))
+            yield image_io.read(ReadRequest(task.source, spec.layer))
 
 
 def _with_exposure(source: Pattern, tasks: list[FileTask], spec: JobSpec) -> JobSpec:
     frames = _readable(_sample(tasks, _METERED), spec)
-    first = next(frames, None) or images.read(Request(tasks[0].source, spec.layer))
-    viewing = spec.viewing.exposed_for(first, frames)
+    first = next(frames, None) or image_io.read(ReadRequest(tasks[0].source, spec.layer))
+    tone_mapping = spec.tone_mapping.exposed_for(first, frames)
     assert tasks[0].format
-    explain_options(source, first, tasks[0].format, spec, viewing)
-    return replace(spec, viewing=viewing)
+    explain_options(source, first, tasks[0].format, spec, tone_mapping)
+    return replace(spec, tone_mapping=tone_mapping)
 
 
 def _motion_trials(
@@ -98,12 +99,12 @@ def _motion_trials(
     for task in _sample(tasks, _CHECKED):
         assert task.number is not None
         with contextlib.suppress(RelumeError):
-            image = images.read(request_for(spec, task))
+            image = image_io.read(request_for(spec, task))
             if (vectors := supplied_motion(spec, task, image)) is None:
                 return
-            before = images.read(Request(source[task.number - 1], spec.layer))
+            before = image_io.read(ReadRequest(source[task.number - 1], spec.layer))
             if (before.size, before.origin) == (image.size, image.origin):
-                previous, current = (Shown(p, spec.viewing).pixels for p in (before, image))
+                previous, current = (SdrProxy(p, spec.tone_mapping).pixels for p in (before, image))
                 delta = task.jitter_delta if spec.takes_jitter else None
                 yield preflight.motion_trial(previous, current, vectors, spec.controls, delta)
 
@@ -123,7 +124,7 @@ def _with_motion(source: Pattern, tasks: list[FileTask], spec: JobSpec) -> tuple
             )
         following = [task for task in following if task.number in present]
         if following:  # files of the wrong kind would fail every frame
-            passes.read_motion(spec.motion[following[0].number or 0])
+            read_motion(spec.motion[following[0].number or 0])
     if spec.motion in ("estimate", "none") or not following:
         return spec, True
     trials = list(_motion_trials(source, following, spec))
@@ -144,7 +145,7 @@ def _with_motion(source: Pattern, tasks: list[FileTask], spec: JobSpec) -> tuple
     return spec, not warning
 
 
-def _check_range(path: Path, numbers: list[int], values: Array, scale: jitter.Jitter) -> None:
+def _check_range(path: Path, numbers: list[int], values: Array, scale: Jitter) -> None:
     beyond = np.flatnonzero(~(np.abs(values) <= MOST_JITTER).all(1))
     if not beyond.size:
         return
@@ -169,14 +170,14 @@ def _with_jitter(
 ) -> tuple[list[FileTask], JobSpec]:
     """If a side file is used, the result names it."""
     path = spec.jitter
-    if path == "auto" and os.path.lexists(source.folder / jitter.NAME):
-        path = source.folder / jitter.NAME
+    if path == "auto" and os.path.lexists(source.folder / JITTER_FILE):
+        path = source.folder / JITTER_FILE
         _log.info("Jitter comes from %s.", path)
     if not isinstance(path, Path):
         if spec.jitter_scale != (1, 1):
             raise RelumeError("--jitter-scale has no jitter to scale. Name a file with --jitter.")
         return tasks, spec
-    table, numbers = jitter.read(path), [task.number or 0 for task in tasks]
+    table, numbers = read_jitter(path), [task.number or 0 for task in tasks]
     if missing := [number for number in numbers if number not in table]:
         raise RelumeError(
             f"{path} has no jitter for frames {_number_ranges(missing)}, only for "
@@ -197,7 +198,7 @@ def _with_jitter(
 @dataclass(frozen=True)
 class _Frame:
     task: FileTask
-    image: Picture
+    image: DecodedImage
     motion: Array | None
     depth: Array | None
 
@@ -206,7 +207,7 @@ def _frames(tasks: list[FileTask], spec: JobSpec) -> Iterator[_Frame]:
     """Bad passes raise. A bad image is passed over here, and reported when its turn comes."""
     for task in tasks:
         try:
-            image = images.read(request_for(spec, task))
+            image = image_io.read(request_for(spec, task))
         except RelumeError:
             continue
         motion = supplied_motion(spec, task, image) if task.follows else None
@@ -257,7 +258,9 @@ def _pairs(tasks: list[FileTask], spec: JobSpec) -> Iterator[tuple[_Frame, _Fram
     """Frames that follow one another, and how they look in 0..1."""
     last: tuple[_Frame, Array] | None = None
     for frame in _frames(tasks, spec):
-        shown = np.ascontiguousarray(to_float(Shown(frame.image, spec.viewing).pixels[..., :3]))
+        shown = np.ascontiguousarray(
+            to_float(SdrProxy(frame.image, spec.tone_mapping).pixels[..., :3])
+        )
         if last and frame.task.number == (last[0].task.number or 0) + 1:
             before, now = last[0].image, frame.image
             if (before.size, before.origin) == (now.size, now.origin):
@@ -294,7 +297,7 @@ def plan_sequence(source: Pattern, output: Path | None, spec: JobSpec) -> FilePl
     """Of the frames from `start` to `end`, both included. History stops at a missing number."""
     first, last = _frame_number("start", spec.start), _frame_number("end", spec.end)
     numbers, target = source.numbers(), _output(source, output, spec.tag)
-    format, present = images.format_for(target[0]), set(numbers)
+    format, present = image_io.format_for(target[0]), set(numbers)
     whole = [FileTask(source[n], target[n], format, n, n - 1 in present) for n in numbers]
     low, high = numbers[0] if first is None else first, numbers[-1] if last is None else last
     tasks = [task for n, task in zip(numbers, whole, strict=True) if low <= n <= high]

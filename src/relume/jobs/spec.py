@@ -19,9 +19,9 @@ from typing import Any, ClassVar, Literal, Self
 from relume.errors import RelumeError
 from relume.geometry import Size
 from relume.limits import check_seed, check_threads
-from relume.media import compare as layouts
-from relume.media.display import Viewing
-from relume.media.patterns import Pattern
+from relume.media.image.display import ToneMapping
+from relume.media.pixels import check_comparison
+from relume.media.sequence import Pattern
 from relume.models.base import Model
 from relume.models.registry import ModelSource, as_model, as_upscaler, same_version
 from relume.pipeline.controls import Controls
@@ -230,7 +230,7 @@ class JobSpec:
     depth: str | Pattern = "auto"
     reversed_depth: bool = False
     layer: str | None = None
-    viewing: Viewing = field(default_factory=Viewing)
+    tone_mapping: ToneMapping = field(default_factory=ToneMapping)
     compare: str | None = None
     quality: int | None = None
     codec: str | None = None
@@ -246,7 +246,7 @@ class JobSpec:
                 f"motion is {self.motion!r}. Choose from {', '.join(MOTIONS)}, or give a numbered "
                 "pattern of .flo or .exr files, such as flow/f%04d.flo."
             )
-        layouts.check(self.compare)
+        check_comparison(self.compare)
         if self.takes_jitter and self.controls.motion_rect is not None:
             raise RelumeError(
                 "The upscaler needs motion for the whole frame. Leave out --motion-rect."
@@ -344,7 +344,7 @@ class JobSpec:
             "backend": options.backend,
             "device": str(options.device).partition(":")[0],
             "seed": 0,
-            **vars(self.viewing),
+            **vars(self.tone_mapping),
             **{name: getattr(self, name) for name in ("motion", "layer", "compare", "quality")},
         }
         for name in ("jitter", "jitter_scale", "depth", "reversed_depth"):

@@ -25,16 +25,15 @@ from relume.jobs.segments import Written, changed_midway
 from relume.jobs.spec import JobSpec, RunOptions, digest
 from relume.jobs.stages import Pipeline, RunInfo
 from relume.jobs.state import JOINED, UNCOUNTED, Cursor, Store
-from relume.media import codecs, colour, compare
-from relume.media.display import Viewing
-from relume.media.video import encoding, pieces
+from relume.media import colour
+from relume.media.image.display import ToneMapping
+from relume.media.pixels import comparison_size, compose_comparison
+from relume.media.video import codecs, encoding
 from relume.media.video.decoder import Frame
-from relume.media.video.encoding import Encoding
-from relume.media.video.footage import Footage
-from relume.media.video.pieces import PieceWriter
+from relume.media.video.encoding import Encoding, SegmentWriter, read_segment
 from relume.media.video.planes import Planes
-from relume.media.video.reader import VideoReader
-from relume.media.video.traits import Traits
+from relume.media.video.reader import FrameSource, VideoReader
+from relume.media.video.stream_info import StreamInfo
 from relume.media.video.writer import VideoWriter
 from relume.pipeline.stage import StageInputs
 
@@ -65,14 +64,16 @@ def _with_alpha(rgb: Array, like: Array) -> Array:
 class _Converter:
     """Between a video's samples and RGB. Each direction may have a thread of its own."""
 
-    def __init__(self, source: Traits, output: Traits, viewing: Viewing | None) -> None:
-        """`viewing` is None if no stage needs SDR."""
+    def __init__(
+        self, source: StreamInfo, output: StreamInfo, tone_mapping: ToneMapping | None
+    ) -> None:
+        """`tone_mapping` is None if no stage needs SDR."""
         self._planes, self._turn = Planes(source, output), source.turn
         self._proxy = None
         transfer = colour.HDR_TRANSFERS_BY_CODE.get(source.transfer)
-        if viewing and transfer:
+        if tone_mapping and transfer:
             primaries = colour.PRIMARIES_BY_CODE.get(source.primaries, colour.BT2020)
-            self._proxy = viewing.proxy(transfer, primaries)
+            self._proxy = tone_mapping.proxy(transfer, primaries)
             _log.info(
                 "The video is %s HDR. The network sees an SDR proxy, with white at %.0f nits.",
                 transfer.name,
@@ -100,26 +101,26 @@ class _Converter:
         before, turn = frame.signal, self._turn.stored
         after = self.edited(frame) if frame.result is None else frame.result
         if layout:
-            both = compare.compose(layout, before, after)
+            both = compose_comparison(layout, before, after)
             return self._planes.new_frame(turn(both), frame.stored)
         if frame.result is not None:
             return self._planes.enlarged(frame.stored, turn(after))
         return self._planes.edit(frame.stored, turn(before), turn(after))
 
 
-def first_proxy(footage: Footage) -> Array:
+def first_proxy(frame_source: FrameSource) -> Array:
     """The first frame, as a stage that needs SDR would see it."""
-    traits = footage.traits
-    with contextlib.closing(footage.frames()) as frames:
-        stored = Planes(traits, traits).stored(next(frames).picture)
-    return _Converter(traits, traits, Viewing()).to_rgb(Cursor(0), Frame(stored, False)).proxy
+    info = frame_source.info
+    with contextlib.closing(frame_source.frames()) as frames:
+        stored = Planes(info, info).stored(next(frames).picture)
+    return _Converter(info, info, ToneMapping()).to_rgb(Cursor(0), Frame(stored, False)).proxy
 
 
 @dataclass(frozen=True)
 class VideoJob:
     """A video as a `segments.Job`."""
 
-    footage: Footage
+    frame_source: FrameSource
     encoding: Encoding
     spec: JobSpec
 
@@ -134,13 +135,13 @@ class VideoJob:
     @property
     def inputs(self) -> list[Path]:
         guides = self.spec.sources.values()
-        return [self.footage.path, *(path for path in guides if isinstance(path, Path))]
+        return [self.frame_source.path, *(path for path in guides if isinstance(path, Path))]
 
     def frame_size(self) -> Size:
-        return Size(*self.footage.traits.upright_size)
+        return Size(*self.frame_source.info.upright_size)
 
     def _numbered(self, frames: Iterator[Frame], first: int) -> Iterator[tuple[Cursor, Frame]]:
-        planes = Planes(self.footage.traits, self.encoding.traits)
+        planes = Planes(self.frame_source.info, self.encoding.info)
         for position, (decoded, follows) in enumerate(frames, first):
             stored = planes.stored(decoded)
             yield Cursor(position, stored.pts or 0, planes.checksum(stored)), Frame(stored, follows)
@@ -148,7 +149,7 @@ class VideoJob:
     def _frames(self, start: Cursor | None) -> Generator[tuple[Cursor, Frame]]:
         """In the output's format. A seek is trusted only if it lands on the very same frame."""
         if start and start.position:
-            with contextlib.closing(self.footage.frames(start.time)) as frames:
+            with contextlib.closing(self.frame_source.frames(start.time)) as frames:
                 near = itertools.dropwhile(lambda f: (f.picture.pts or 0) < start.time, frames)
                 numbered = self._numbered(near, start.position)
                 landed = list(itertools.islice(numbered, 1))
@@ -157,7 +158,7 @@ class VideoJob:
                     return
             _log.info("The video cannot be entered midway, so it is decoded from its start.")
         first = start.position if start else 0
-        with contextlib.closing(self.footage.frames()) as frames:
+        with contextlib.closing(self.frame_source.frames()) as frames:
             numbered = self._numbered(itertools.islice(frames, first, None), first)
             found = next(numbered, None)
             if not found or (start and found[0] != start):
@@ -169,16 +170,16 @@ class VideoJob:
             yield from (cursor for cursor, _ in frames)
 
     def cursor_near(self, position: int) -> Cursor:
-        seconds = self.footage.first_time + position * self.footage.frame_seconds
-        return Cursor(UNCOUNTED, round(seconds / self.footage.traits.time_base))
+        seconds = self.frame_source.first_time + position * self.frame_source.frame_seconds
+        return Cursor(UNCOUNTED, round(seconds / self.frame_source.info.time_base))
 
     @contextlib.contextmanager
     def open(self, pipeline: Pipeline, start: Cursor | None) -> Iterator["_VideoStream"]:
         spec = self.spec
         held, history = _HELD * (spec.factor or 1) ** 2, spec.default_motion is not None
-        pipeline.check_memory(self.footage.path, self.frame_size(), held, history=history)
-        viewing = spec.viewing if spec.needs_sdr else None
-        converter = _Converter(self.footage.traits, self.encoding.traits, viewing)
+        pipeline.check_memory(self.frame_source.path, self.frame_size(), held, history=history)
+        tone_mapping = spec.tone_mapping if spec.needs_sdr else None
+        converter = _Converter(self.frame_source.info, self.encoding.info, tone_mapping)
 
         def prepare(cursor: Cursor, decoded: Frame) -> _Frame:
             frame = converter.to_rgb(cursor, decoded)
@@ -195,7 +196,7 @@ class VideoJob:
 
 @contextlib.contextmanager
 def _encoding_errors(job: VideoJob) -> Iterator[None]:
-    name, size = job.encoding.codec.name, Size(*job.encoding.traits.upright_size)
+    name, size = job.encoding.codec.name, Size(*job.encoding.info.upright_size)
     try:
         yield
     except MemoryError as error:
@@ -207,7 +208,7 @@ def _encoding_errors(job: VideoJob) -> Iterator[None]:
         if isinstance(error, OSError):  # a full disk, say, which is reported with the output's name
             raise OSError(error.errno, error.strerror) from error
         raise RelumeError(
-            f"Cannot encode {job.footage.path} as {name} in {job.encoding.container.format} "
+            f"Cannot encode {job.frame_source.path} as {name} in {job.encoding.container.format} "
             f"({error.strerror}). Try another codec or container: .mkv with ffv1 takes the most."
         ) from error
 
@@ -254,17 +255,17 @@ class _VideoStream:
 
         chosen = replace(self._job.encoding, threads=self._pipeline.threads)
         with _encoding_errors(self._job), (scratch / PACKETS).open("wb") as file:
-            segment = PieceWriter(file, chosen)
+            segment = SegmentWriter(file, chosen)
             with async_writer(encode, _DEPTH) as encode_later:
                 yield write
             segment.finish()
 
 
 def _choose_encoding(reader: VideoReader, target: Path, spec: JobSpec) -> Encoding:
-    container, traits = codecs.container_for(target, spec.codec), reader.footage.traits
+    container, info = codecs.container_for(target, spec.codec), reader.frame_source.info
     if spec.factor:
-        traits = traits.enlarged(*spec.output_size(reader.path, Size(*traits.upright_size)))
-    wanted = traits.with_upright_size(*compare.size(spec.compare, *traits.upright_size))
+        info = info.enlarged(*spec.output_size(reader.path, Size(*info.upright_size)))
+    wanted = info.with_upright_size(*comparison_size(spec.compare, *info.upright_size))
     return encoding.choose(wanted, container, spec.codec, spec.quality)
 
 
@@ -289,10 +290,10 @@ def run_video(
     reader = VideoReader(source, start=start, end=end, deinterlace=spec.deinterlace)
     with contextlib.closing(reader):
         chosen = _choose_encoding(reader, target, spec)
-        job = VideoJob(reader.footage, chosen, spec)
-        if spec.viewing != Viewing() and not chosen.traits.is_hdr:
+        job = VideoJob(reader.frame_source, chosen, spec)
+        if spec.tone_mapping != ToneMapping() and not chosen.info.is_hdr:
             _log.warning("%s is not HDR, so the HDR options have no effect on it.", source)
-        elif spec.viewing != Viewing() and not spec.needs_sdr:
+        elif spec.tone_mapping != ToneMapping() and not spec.needs_sdr:
             _log.warning("%s stays HDR, so the options for tone mapping have no effect.", source)
         settings: dict[str, object] = {
             "codec": chosen.codec.name,
@@ -310,7 +311,7 @@ def run_video(
             written = run.render(reader.expected_frames())
             if len(run.segments) > 1:
                 _log.info("Joining %d segments.", len(run.segments))
-            parts = (pieces.read(store.path(segment.first) / PACKETS) for segment in run.segments)
+            parts = (read_segment(store.path(segment.first) / PACKETS) for segment in run.segments)
             writer.write(itertools.chain.from_iterable(parts))
             _publish(run, target)
     return written.frames, run.info

@@ -1,1 +1,1 @@
-"""Reading and writing pictures and video. Knows nothing of the network."""
+"""Reading and writing images and video. Knows nothing of the networks."""

@@ -20,7 +20,7 @@ from relume.backends.select import create_upscaler_engine
 from relume.errors import RelumeError
 from relume.geometry import Size
 from relume.limits import MAX_FACTOR, MAX_SIDE, check_size
-from relume.media.jitter import Jitter
+from relume.media.sequence import Jitter
 from relume.models.registry import ModelSource, as_upscaler
 from relume.pipeline.controls import Controls
 from relume.pipeline.inputs import checked_frame, checked_motion, checked_plane

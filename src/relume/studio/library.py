@@ -19,11 +19,12 @@ from relume.errors import RelumeError
 from relume.geometry import Size
 from relume.jobs.video import first_proxy
 from relume.logs import MessageHandler
-from relume.media import display, formats, images
-from relume.media.picture import to_type
+from relume.media.image import display, formats
+from relume.media.image import io as image_io
+from relume.media.pixels import to_type
+from relume.media.video.container import NO_DECODERS, check_length, damaged, open_file, open_video
 from relume.media.video.reader import VideoReader
-from relume.media.video.source import NO_DECODERS, check_length, damaged, open_file, open_video
-from relume.media.video.traits import nominal_rate
+from relume.media.video.stream_info import nominal_rate
 from relume.studio.masks import Mask
 
 MOST_ITEMS = 200
@@ -81,13 +82,13 @@ def _frame_times(path: Path) -> Array:
     # These files' own times are missing or may restart, and the reader mends them.
     with contextlib.closing(VideoReader(path)) as reader:
         steps = np.arange(len(stamps)) / float(nominal_rate(reader.stream))
-        return float(reader.footage.first_time) - zero + steps
+        return float(reader.frame_source.first_time) - zero + steps
 
 
 def _frame_at(path: Path, seconds: float) -> Array:
     start = Fraction(max(0, float(seconds))).limit_denominator(10**6)
     with contextlib.closing(VideoReader(path, start=start)) as reader:
-        return first_proxy(reader.footage)
+        return first_proxy(reader.frame_source)
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ class Source:
 
 def _open_source(path: Path) -> tuple[Source, Array]:
     """And its first frame, which shows that it can be read."""
-    if own := images.identify(path):
+    if own := image_io.identify(path):
         first = display.preview(path)
         targets = {one.name: Target(one.suffixes[0]) for one in (own, *_IMAGE_TARGETS)}
         return Source(path, size_of(first), targets), first

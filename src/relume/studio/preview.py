@@ -11,7 +11,7 @@ import numpy as np
 from relume.arrays import Array, size_of
 from relume.errors import RelumeError
 from relume.jobs.stages import MemoryBudget
-from relume.media.picture import to_float
+from relume.media.pixels import to_float
 from relume.models.base import Model
 from relume.models.registry import RENDER_KINDS, as_model, shipped_models
 from relume.pipeline.controls import Controls

@@ -1,24 +1,100 @@
-"""From an open file to its frames and its other streams' packets, as they are stored."""
+"""From an open file to its frames and its other streams' packets.
+
+Timestamps that are missing or run backwards are mended. Deinterlacing makes a frame of each field,
+so that motion stays as smooth as it was.
+"""
 
 import contextlib
 import logging
+from collections import defaultdict, deque
 from collections.abc import Iterator
+from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import av
+import av.filter
 from av.container import InputContainer
 from av.format import Flags
 
-from relume.media.video import source
-from relume.media.video.clock import FrameClock, Splices
-from relume.media.video.traits import nominal_rate, time_base
+from relume.errors import RelumeError
+from relume.media.video.container import check_length, damaged
+from relume.media.video.stream_info import (
+    BOTTOM_FIRST,
+    PROGRESSIVE,
+    Converter,
+    StreamInfo,
+    filter_graph,
+    nominal_rate,
+    time_base,
+)
+
+_JITTER = Fraction(1, 10)  # seconds
 
 _LEAD = 20  # seconds read before a range, for the subtitles that are still showing
 _INTERLEAVE = 12  # seconds by which a file may store sound after its frames
 _MOST_HELD = 600  # packets
+
+_SMALLEST = 16  # the filter needs 3x4 samples in every plane
+
 _log = logging.getLogger("relume")
+
+
+class Discontinuities:
+    """Joined broadcast recordings restart their clock. This makes the parts follow one another.
+
+    Every stream gets the same shift in the same part, so sound stays in step.
+    """
+
+    def __init__(self) -> None:
+        self._shifts, self._end = [Fraction(0)], Fraction(0)
+        self._parts: dict[int, int] = defaultdict(int)
+        self._last: dict[int, Fraction] = {}
+
+    def mend(self, packet: "av.Packet[Any]") -> bool:
+        """Returns whether the packet begins a new part of its stream."""
+        if packet.dts is None:
+            return False
+        index, tick = packet.stream.index, packet.time_base
+        time = packet.dts * tick
+        restarts = time < self._last.get(index, time) - _JITTER
+        self._last[index] = time
+        if packet.stream.type not in ("video", "audio"):  # too sparse to show every restart
+            self._parts[index] = len(self._shifts) - 1
+        elif restarts:
+            self._parts[index] += 1
+            if self._parts[index] == len(self._shifts):
+                self._shifts.append(self._end - time)
+                if len(self._shifts) == 2:
+                    _log.warning("The video's clock restarts; its parts are played in turn.")
+        shift = round(self._shifts[self._parts[index]] / tick)
+        packet.dts += shift
+        if packet.pts is not None:
+            packet.pts += shift
+        self._end = max(self._end, (packet.dts + (packet.duration or 0)) * tick)
+        return restarts
+
+
+class FrameClock:
+    """Gives every frame a duration, and a later time than the frame before it."""
+
+    def __init__(self, rate: Fraction, tick: Fraction) -> None:
+        self._tick, self._usual = tick, max(1, round(1 / (rate * tick)))
+        self._last: tuple[int, int] | None = None
+        self._warned = False
+
+    def stamp(self, frame: av.VideoFrame) -> None:
+        time, last = frame.best_effort_timestamp, self._last
+        if time is None:
+            time = sum(last or ())
+        elif last and time <= last[0]:
+            if not self._warned:
+                _log.warning("Some timestamps repeat or run backwards; such frames get new ones.")
+            # The least step, where it will do, leaves the later frames at their own times.
+            time, self._warned = last[0] + (1 if last[0] - time < self._usual else last[1]), True
+        self._last = time, frame.duration if frame.duration > 0 else self._usual
+        (frame.pts, frame.duration), frame.time_base = self._last, self._tick
 
 
 class Frame(NamedTuple):
@@ -58,7 +134,7 @@ class Decoder:
 
     def _trouble(self, cause: str) -> None:
         if not self._broadcast:
-            raise source.damaged(self._path, f"{cause}, after {self._frames} frames")
+            raise damaged(self._path, f"{cause}, after {self._frames} frames")
         if not self._glitched:
             _log.warning("The video has glitches (%s); what can be decoded is rendered.", cause)
         self._glitched = True
@@ -92,7 +168,7 @@ class Decoder:
         if indexed and self._start and self._start > _LEAD:
             with contextlib.suppress(av.FFmpegError):  # then it is read from the beginning
                 self._file.seek(int((self._start - _LEAD) * av.time_base))
-        splices, now, end = Splices(), Fraction(0), Fraction(0)
+        splices, now, end = Discontinuities(), Fraction(0), Fraction(0)
         try:
             for packet in self._file.demux():
                 broken = packet.is_corrupt and not self._broadcast
@@ -109,16 +185,16 @@ class Decoder:
                 yield packet
         except av.FFmpegError as error:
             cause = f"{error.strerror}, after {self._frames} frames"
-            raise source.damaged(self._path, cause) from error
+            raise damaged(self._path, cause) from error
         if self._wants_frames:
             self._check_end(float(end))
 
     def _check_end(self, end: float) -> None:
-        source.check_length(self._path, self._file)
+        check_length(self._path, self._file)
         declared = (self._file.duration or 0) / av.time_base
         slack = 0.1 + 1.5 / float(self._stream.average_rate or 1)
         if "matroska" in self._file.format.name and end < declared - slack:
-            raise source.damaged(self._path, f"it ends at {end:.1f} of {declared:.1f} seconds")
+            raise damaged(self._path, f"it ends at {end:.1f} of {declared:.1f} seconds")
 
     def __iter__(self) -> Iterator["Frame | av.Packet[Any]"]:
         held: list[av.Packet[Any]] = []  # since the last key frame, while short of the start
@@ -134,3 +210,49 @@ class Decoder:
                     for due in held:
                         yield from self._decode(due)
                     held.clear()
+
+
+def as_fields(info: StreamInfo) -> StreamInfo:
+    """Those of the frames that `deinterlaced` gives."""
+    if min(info.width, info.height) < _SMALLEST:
+        raise RelumeError(
+            f"A {info.width}x{info.height} video is too small to deinterlace. "
+            "Leave out --deinterlace."
+        )
+    return replace(info, field_order=PROGRESSIVE, rate=info.rate * 2, time_base=info.time_base / 2)
+
+
+def deinterlaced(items: Iterator[Frame], info: StreamInfo) -> Iterator[Frame]:
+    planar = info.samples.planar_format
+    convert = Converter(planar, info.width, info.height, info.coding)
+    graph: av.filter.Graph | None = None
+    due: deque[tuple[int, int, bool]] = deque()  # each field's time, duration and `follows`
+
+    def filtered(graph: av.filter.Graph, picture: av.VideoFrame | None) -> Iterator[Frame]:
+        graph.vpush(picture)
+        while due:
+            try:
+                field = graph.vpull()
+            except (av.BlockingIOError, av.EOFError):
+                return
+            field.pts, field.duration, follows = due.popleft()
+            field.time_base = info.time_base / 2
+            yield Frame(field, follows)
+
+    last = None
+    for item in items:
+        picture = convert(item.picture, info.coding)
+        if graph is None:
+            # A frame that is flagged as interlaced also says which field is first.
+            bottom_first = info.field_order == BOTTOM_FIRST
+            parity = "auto" if picture.interlaced_frame else "bff" if bottom_first else "tff"
+            graph = filter_graph(picture, "bwdif", f"mode=send_field:parity={parity}:deint=all")
+        time = 2 * (picture.pts or 0)
+        if last is not None:  # the second field lies midway to the next frame, which is now known
+            half = (time - last) // 2
+            due[-2], due[-1] = (last, half, due[-2][2]), (last + half, half, True)
+        half, last = picture.duration, time
+        due += (time, half, item.follows), (time + half, half, True)
+        yield from filtered(graph, picture)
+    if graph:
+        yield from filtered(graph, None)

@@ -1,24 +1,70 @@
-"""Choosing the codec and pixel format that keep the most of a video, before any work is done."""
+"""Choosing the codec and pixel format that keep the most of a video, and encoding with them.
 
+Frames are encoded in segments that can be joined into one stream. docs/scaling.md has their format.
+"""
+
+import contextlib
 import logging
 import os
+import struct
+import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import cast
+from pathlib import Path
+from typing import Any, BinaryIO, cast
 
 import av
 from av.codec.context import Flags
+from av.packet import PacketSideData, packet_sidedata_type_from_literal
+from av.video.frame import PictureType
 
 from relume.errors import RelumeError
-from relume.media.codecs import CODECS, DEFAULT_QUALITY, LOSSLESS, Codec, Container
-from relume.media.video import pixel_formats as formats
-from relume.media.video import priority, side_data
-from relume.media.video.pixel_formats import Coding, Samples
-from relume.media.video.traits import Traits, matrix_for_size
+from relume.media.video import side_data
+from relume.media.video.codecs import CODECS, DEFAULT_QUALITY, LOSSLESS, Codec, Container
+from relume.media.video.stream_info import (
+    BT2020,
+    LIMITED,
+    Coding,
+    Samples,
+    StreamInfo,
+    matrix_for_size,
+)
 
 _PASS_THROUGH = {"h264": "x264-params", "hevc": "x265-params", "av1": "svtav1-params"}
 _HDR_DEPTH = 10
 _MOST_THREADS = 8  # more would only hold more frames, while the network sets the pace
+
+_HEAD = struct.Struct("<qq?II")  # timestamp, duration, key frame, bytes of picture and of alpha
+_ALPHA: Any = "matroska_block_additional"  # where VP9 keeps it
+
 _log = logging.getLogger("relume")
+
+
+@contextlib.contextmanager
+def keep_priority() -> Iterator[None]:
+    """Under root, SVT-AV1 makes the thread that opens it real-time, and its own threads too.
+
+    Every later thread and process would inherit that, and starve the rest of the machine.
+    """
+    if sys.platform != "linux" or (policy := os.sched_getscheduler(0)) == os.SCHED_FIFO:
+        yield
+        return
+    priority, others = os.sched_getparam(0), _real_time_threads()
+    try:
+        yield
+    finally:
+        for thread in _real_time_threads() - others:
+            with contextlib.suppress(OSError):
+                os.sched_setscheduler(thread, policy, priority)
+
+
+def _real_time_threads() -> set[int]:
+    found = set()
+    for task in Path("/proc/self/task").glob("*"):
+        with contextlib.suppress(OSError):  # it may have ended
+            if os.sched_getscheduler(int(task.name)) == os.SCHED_FIFO:
+                found.add(int(task.name))
+    return found
 
 
 @dataclass(frozen=True)
@@ -28,21 +74,21 @@ class Encoding:
     encoder: str
     pixel_format: str  # as the encoder takes it
     options: dict[str, str]
-    traits: Traits  # of the output
+    info: StreamInfo  # of the output
     threads: int = 1
     header: bytes = b""  # what the encoder puts before the first frame
 
     def configure(self, context: av.VideoCodecContext) -> None:
-        traits = self.traits
-        context.width, context.height = traits.width, traits.height
+        info = self.info
+        context.width, context.height = info.width, info.height
         context.pix_fmt, context.options = self.pixel_format, dict(self.options)
-        context.time_base, context.framerate = traits.time_base, traits.rate
-        context.colorspace, context.color_range = traits.coding.matrix, traits.coding.range
-        context.color_trc, context.color_primaries = traits.transfer, traits.primaries
-        context.field_order = traits.field_order
+        context.time_base, context.framerate = info.time_base, info.rate
+        context.colorspace, context.color_range = info.coding.matrix, info.coding.range
+        context.color_trc, context.color_primaries = info.transfer, info.primaries
+        context.field_order = info.field_order
         context.thread_count, context.thread_type = min(self.threads, _MOST_THREADS), "AUTO"
-        if traits.pixel_aspect:
-            context.sample_aspect_ratio = traits.pixel_aspect
+        if info.pixel_aspect:
+            context.sample_aspect_ratio = info.pixel_aspect
 
     def open(self) -> av.VideoCodecContext:
         """An encoder whose packets suit any stream that `configure` has set up."""
@@ -50,7 +96,7 @@ class Encoding:
         context = cast(av.VideoCodecContext, av.CodecContext.create(self.encoder, "w"))
         self.configure(context)
         context.flags |= Flags.global_header
-        with priority.kept():
+        with keep_priority():
             context.open()
         return context
 
@@ -67,7 +113,7 @@ class Encoding:
 def _offers(codec: Codec, container: Container, lossless: bool) -> dict[Samples, tuple[str, str]]:
     """What the codec can store, each with its encoder and pixel format."""
     offers = {}
-    for encoder in (codec.encoder, *["libx264rgb"] * (codec.name == "h264")):
+    for encoder in (codec.encoder, "libx264rgb") if codec.name == "h264" else (codec.encoder,):
         if encoder not in av.codecs_available:
             continue
         for layout in av.Codec(encoder, "w").video_formats or ():
@@ -86,8 +132,8 @@ def _offers(codec: Codec, container: Container, lossless: bool) -> dict[Samples,
     return offers
 
 
-def _closest(traits: Traits, codec: Codec, offers: list[Samples], lossless: bool) -> Samples:
-    source, (across, down) = traits.samples, traits.samples.steps
+def _closest(info: StreamInfo, codec: Codec, offers: list[Samples], lossless: bool) -> Samples:
+    source, (across, down) = info.samples, info.samples.steps
     if source.kind == "grey" or (source.kind == "rgb" and not lossless and codec.name != "prores"):
         across, down = 2, 2  # the one that plays everywhere
 
@@ -95,7 +141,7 @@ def _closest(traits: Traits, codec: Codec, offers: list[Samples], lossless: bool
         x, y = samples.steps
         even_only = codec.name in ("h264", "hevc")
         return (
-            even_only and bool(traits.width % x or traits.height % y),
+            even_only and bool(info.width % x or info.height % y),
             samples.kind in ("rgb", "grey") and samples.kind != source.kind,
             samples.alpha != source.alpha,
             max(0, min(source.depth, 16) - samples.depth),
@@ -108,14 +154,14 @@ def _closest(traits: Traits, codec: Codec, offers: list[Samples], lossless: bool
     return min(offers, key=misfit)
 
 
-def _output_traits(source: Traits, codec: Codec, samples: Samples) -> Traits:
+def _output_traits(source: StreamInfo, codec: Codec, samples: Samples) -> StreamInfo:
     coding, location = source.coding, source.chroma_location
     if source.samples.kind == "rgb" and samples.kind != "rgb":
-        wide = source.is_hdr or source.primaries == formats.BT2020
-        matrix = formats.BT2020 if wide else matrix_for_size(source.width, source.height)
-        coding, location = Coding(matrix, formats.LIMITED), "center"  # as the scaler makes it
+        wide = source.is_hdr or source.primaries == BT2020
+        matrix = BT2020 if wide else matrix_for_size(source.width, source.height)
+        coding, location = Coding(matrix, LIMITED), "center"  # as the scaler makes it
     if codec.name == "prores":
-        coding = replace(coding, range=formats.LIMITED)
+        coding = replace(coding, range=LIMITED)
     location = location if samples.steps != (1, 1) else None
     return replace(source, samples=samples, coding=coding, chroma_location=location)
 
@@ -126,32 +172,32 @@ def _prores_profile(samples: Samples, quality: int) -> str:
     return ("proxy", "lt", "standard", "hq", "hq")[quality // 25]
 
 
-def _options(codec: Codec, traits: Traits, quality: int) -> dict[str, str]:
-    options, parameters = dict(codec.options), side_data.encoder_parameters(traits, codec)
+def _options(codec: Codec, info: StreamInfo, quality: int) -> dict[str, str]:
+    options, parameters = dict(codec.options), side_data.encoder_parameters(info, codec)
     if quality == LOSSLESS and codec.lossless:
         (parameters if codec.name in ("hevc", "av1") else options).update(codec.lossless)
     elif codec.crf:
         worst, best = codec.crf
         options["crf"] = str(round(worst + (best - worst) * (quality - 1) / 98))
     if codec.name == "prores":
-        options["profile"] = _prores_profile(traits.samples, quality)
+        options["profile"] = _prores_profile(info.samples, quality)
     if codec.name == "h264":
         parameters["cpu-independent"] = "1"  # or with AVX-512, each run gives other bytes
     if codec.name == "hevc":
         options["a53cc"] = "1"
         # With `info`, the header would name the CPU and the threads, and differ between machines.
         parameters |= {"log-level": "none", "info": "0"}
-    if traits.interlaced and codec.name in ("h264", "prores", "ffv1") and traits.height % 4 == 0:
+    if info.interlaced and codec.name in ("h264", "prores", "ffv1") and info.height % 4 == 0:
         options["flags"] = "+ildct"
-    if traits.chroma_location:
-        options["chroma_sample_location"] = traits.chroma_location
+    if info.chroma_location:
+        options["chroma_sample_location"] = info.chroma_location
     if parameters:
         options[_PASS_THROUGH[codec.name]] = ":".join(f"{k}={v}" for k, v in parameters.items())
     return options
 
 
-def _report(source: Traits, encoding: Encoding, quality: int | None) -> None:
-    name, before, after = encoding.codec.name, source.samples, encoding.traits.samples
+def _report(source: StreamInfo, encoding: Encoding, quality: int | None) -> None:
+    name, before, after = encoding.codec.name, source.samples, encoding.info.samples
     if after.depth < before.depth:
         if source.is_hdr and after.depth < _HDR_DEPTH:
             raise RelumeError(
@@ -172,7 +218,7 @@ def _report(source: Traits, encoding: Encoding, quality: int | None) -> None:
         and after.kind != before.kind
     ):
         _log.warning("An odd size needs %s colour, which some players cannot open.", after)
-    if encoding.traits.coding.range != source.coding.range and before.kind != "rgb":
+    if encoding.info.coding.range != source.coding.range and before.kind != "rgb":
         _log.warning("%s has no full range, so the levels are scaled to the limited one.", name)
     if quality == LOSSLESS and encoding.codec.lossless is None:
         _log.warning("%s is never lossless; its best profile is used.", name)
@@ -180,19 +226,21 @@ def _report(source: Traits, encoding: Encoding, quality: int | None) -> None:
         _log.warning("ffv1 is always lossless, so the quality has no effect.")
 
 
-def choose(source: Traits, container: Container, name: str | None, quality: int | None) -> Encoding:
+def choose(
+    source: StreamInfo, container: Container, name: str | None, quality: int | None
+) -> Encoding:
     """Without a name, the container's first codec that keeps the depth and the transparency."""
     candidates = []
     for codec in (CODECS[known] for known in ([name] if name else container.codecs)):
         lossless = codec.lossless is not None and (quality == LOSSLESS or codec.name == "ffv1")
         if offers := _offers(codec, container, lossless):
             samples = _closest(source, codec, list(offers), lossless)
-            traits = _output_traits(source, codec, samples)
-            options = _options(codec, traits, quality or DEFAULT_QUALITY)
-            candidates.append(Encoding(container, codec, *offers[samples], options, traits))
+            info = _output_traits(source, codec, samples)
+            options = _options(codec, info, quality or DEFAULT_QUALITY)
+            candidates.append(Encoding(container, codec, *offers[samples], options, info))
 
     def loss(encoding: Encoding) -> tuple[int, ...]:
-        before, after = source.samples, encoding.traits.samples
+        before, after = source.samples, encoding.info.samples
         return (
             before.alpha and not after.alpha,
             quality == LOSSLESS and (after.kind != before.kind or encoding.codec.lossless is None),
@@ -211,3 +259,43 @@ def choose(source: Traits, container: Container, name: str | None, quality: int 
         f"frames at {float(source.rate):.4g} a second. Choose another --codec: ffv1, in .mkv, "
         "takes the most."
     )
+
+
+class SegmentWriter:
+    def __init__(self, file: BinaryIO, encoding: Encoding) -> None:
+        self._file, self._encoder = file, encoding.open()
+        self._durations: dict[int, int] = {}  # by timestamp, while the encoder holds the frame
+        if (self._encoder.extradata or b"") != encoding.header:
+            raise RelumeError(
+                f"The machines' {encoding.codec.name} encoders differ, so their segments would not "
+                "join. Install the same version of PyAV on all of them."
+            )
+
+    def write(self, frame: av.VideoFrame) -> None:
+        """Add a frame from `Planes`, at the time that it carries."""
+        frame.pict_type = PictureType.NONE  # or the encoder would copy the source's key frames
+        self._durations[frame.pts or 0] = frame.duration
+        self._encode(frame)
+
+    def finish(self) -> None:
+        self._encode(None)
+
+    def _encode(self, frame: av.VideoFrame | None) -> None:
+        for packet in self._encoder.encode(frame):
+            time, side = packet.pts or 0, packet.get_sidedata(_ALPHA)
+            alpha, duration = bytes(side) if side else b"", self._durations.pop(time, 0)
+            head = _HEAD.pack(time, duration, packet.is_keyframe, packet.size, len(alpha))
+            self._file.writelines([head, memoryview(packet), alpha])
+
+
+def read_segment(path: Path) -> Iterator["av.Packet[Any]"]:
+    with path.open("rb") as file:
+        while head := file.read(_HEAD.size):
+            time, duration, is_key, size, alpha = _HEAD.unpack(head)
+            packet: av.Packet[Any] = av.Packet(file.read(size))
+            packet.pts, packet.duration, packet.is_keyframe = time, duration, is_key
+            if alpha:
+                side = PacketSideData(packet_sidedata_type_from_literal(_ALPHA), alpha)  # type: ignore[call-arg]
+                side.update(file.read(alpha))
+                packet.set_sidedata(side)
+            yield packet

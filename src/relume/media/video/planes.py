@@ -11,24 +11,32 @@ import cv2
 import numpy as np
 
 from relume.arrays import Array
-from relume.media.video import pixel_formats as formats
-from relume.media.video.pixel_formats import Coding, Converter, Samples, filter_graph
-from relume.media.video.traits import Traits
+from relume.media.video.stream_info import (
+    FULL,
+    MATRICES,
+    RGB,
+    YCGCO,
+    Coding,
+    Converter,
+    Samples,
+    StreamInfo,
+    filter_graph,
+)
 
 
 def _to_codes(samples: Samples, coding: Coding) -> tuple[Array, Array]:
     """The matrix and offsets from RGB in 0..1 to the first three planes, as in ITU-T H.273."""
     top, scale = 2**samples.depth - 1, 2 ** (samples.depth - 8)
-    if coding.matrix == formats.RGB:
+    if coding.matrix == RGB:
         return np.eye(3)[[1, 2, 0]] * top, np.zeros(3)
-    if coding.matrix == formats.YCGCO:
+    if coding.matrix == YCGCO:
         rows = np.array([[0.25, 0.5, 0.25], [-0.25, 0.5, -0.25], [0.5, 0, -0.5]])
     else:
-        red, blue, _ = formats.MATRICES[coding.matrix]
+        red, blue, _ = MATRICES[coding.matrix]
         luma = np.array([red, 1 - red - blue, blue])
         differences = (np.eye(3)[[2, 0]] - luma) / [[2 - 2 * blue], [2 - 2 * red]]
         rows = np.vstack([luma, differences])
-    if coding.range == formats.FULL:
+    if coding.range == FULL:
         return rows * top, np.array([0, 128, 128]) * scale
     return rows * [[219], [224], [224]] * scale, np.array([16, 128, 128]) * scale
 
@@ -46,7 +54,7 @@ class Planes:
     RGB is [H, W, 3 or 4] as stored, not upright: uint8 for 8-bit SDR, else float32 near 0..1.
     """
 
-    def __init__(self, source: Traits, output: Traits) -> None:
+    def __init__(self, source: StreamInfo, output: StreamInfo) -> None:
         self._source, self._output, samples = source, output, output.samples
         # The scaler misses white when it narrows the range, so it only moves the samples.
         self._narrows = source.samples.kind != "rgb" and source.coding != output.coding

@@ -11,8 +11,9 @@ import numpy as np
 from relume.arrays import Array
 from relume.errors import RelumeError
 from relume.files import atomic_write
-from relume.media import images
-from relume.media.picture import Request, to_type
+from relume.media.image import ReadRequest
+from relume.media.image import io as image_io
+from relume.media.pixels import to_type
 from relume.models.base import Model
 
 TRAIN, HELD_OUT = "train", "held-out"
@@ -37,7 +38,7 @@ def joined_credits(models: Iterable[Model | None], data: Iterable[Credited]) -> 
 
 def read_image(path: Path) -> Array:
     """[H, W, 3] uint8, upright."""
-    pixels = images.read(Request(path)).pixels[..., :3]
+    pixels = image_io.read(ReadRequest(path)).pixels[..., :3]
     if pixels.dtype.kind == "f":
         raise RelumeError(f"{path} holds floats, not a screen's levels. Export it as a PNG.")
     return np.ascontiguousarray(to_type(pixels, np.uint8))

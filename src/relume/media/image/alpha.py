@@ -1,0 +1,72 @@
+"""Transparency: straight and premultiplied colour, and what to show where nothing is."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from relume.arrays import Array
+from relume.media.image import DecodedImage
+from relume.media.pixels import by_bands, to_float, to_type
+
+_TRUSTED = 0.25  # below this opacity, a pixel's colour is more and more its neighbours'
+
+
+def opacity(pixels: Array) -> Array:
+    """[H, W, 1] float32 in 0..1."""
+    return np.nan_to_num(to_float(pixels[..., 3:])).clip(0, 1)
+
+
+def is_unused(image: DecodedImage) -> bool:
+    """Opaque all over, or clear all over, as games leave the alpha of their screenshots."""
+    if not image.has_alpha:
+        return True
+    stored = image.pixels[..., 3]
+    return not stored.any() or bool(to_float(stored.min()) >= 1)
+
+
+def straight_colour(pixels: Array) -> Array:
+    """Float32 RGB from premultiplied RGBA. Light that covers nothing stays as it is."""
+    shares = opacity(pixels)
+    with np.errstate(over="ignore"):
+        return to_float(pixels[..., :3]) / np.where(shares > 0, shares, np.float32(1))
+
+
+def _with_colour(image: DecodedImage, rgb: Array, *, premultiplied: bool) -> DecodedImage:
+    pixels = np.dstack([to_type(rgb, image.pixels.dtype), image.pixels[..., 3:]])
+    return replace(image, pixels=pixels, premultiplied=premultiplied)
+
+
+def straight(image: DecodedImage) -> DecodedImage:
+    if not image.premultiplied:
+        return image
+    return _with_colour(image, by_bands(straight_colour, image.pixels), premultiplied=False)
+
+
+def premultiplied(image: DecodedImage) -> DecodedImage:
+    if image.premultiplied:
+        return image
+    with np.errstate(invalid="ignore"):
+        rgb = by_bands(lambda band: to_float(band[..., :3]) * opacity(band), image.pixels)
+    return _with_colour(image, rgb, premultiplied=True)
+
+
+def filled(rgb: Array, shares: Array) -> Array:
+    """`rgb` with the visible colours spread smoothly under what is clear.
+
+    The network then sees neither hidden colour nor a black edge that it would take for a shadow.
+    """
+    import cv2
+
+    weights = np.minimum(shares / _TRUSTED, 1)
+    levels = [np.dstack([rgb * weights, weights])]
+    while (shape := levels[-1].shape[1::-1]) != (1, 1):
+        halved = [(side + 1) // 2 for side in shape]
+        levels.append(cv2.resize(levels[-1], halved, interpolation=cv2.INTER_AREA))
+    top = levels.pop()
+    result = top[..., :3] / np.maximum(top[..., 3:], 1e-30)
+    while levels:
+        level = levels.pop()
+        result = cv2.resize(result, level.shape[1::-1], interpolation=cv2.INTER_LINEAR)
+        result *= 1 - level[..., 3:]
+        result += level[..., :3]
+    return result

@@ -1,0 +1,293 @@
+"""OpenEXR. One colour pass is rendered, and every other channel, part and attribute is copied."""
+
+import io
+import logging
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import OpenEXR
+
+from relume import resample
+from relume.arrays import Array
+from relume.errors import RelumeError
+from relume.media import colour
+from relume.media.colour import space as spaces
+from relume.media.colour.space import ColourSpace
+from relume.media.image import DecodedImage, Metadata, ReadRequest, exr_parts, from_samples
+from relume.media.image import io as image_io
+from relume.media.image.exr_parts import (
+    Attributes,
+    Layer,
+    Part,
+    colour_layer,
+    depth_channel,
+    find_layers,
+    motion_layer,
+)
+from relume.media.pixels import to_half
+
+_STORAGE = (b"channels", b"compression", b"dataWindow", b"lineOrder", b"tiles")
+_REQUIRED = (b"displayWindow", b"pixelAspectRatio", b"screenWindowCenter", b"screenWindowWidth")
+_COLOUR_NAMES = (b"colorInteropID", b"oiio:ColorSpace", b"arnold/color_space")
+_CROSSING = {b"type", b"name", b"chunkCount", b"chromaticities", b"comments", *_COLOUR_NAMES}
+_PRIMARIES_BY_WORD = {
+    b"ap1": colour.ACES_AP1,
+    b"acescg": colour.ACES_AP1,
+    b"ap0": colour.ACES_AP0,
+    b"aces2065": colour.ACES_AP0,
+    b"2020": colour.BT2020,
+    b"p3": colour.DISPLAY_P3,
+}
+_LOSSLESS = ("NO", "RLE", "ZIPS", "ZIP", "PIZ", "HTJ2K256", "HTJ2K32", "ZSTD")
+
+_WINDOWS = (b"dataWindow", b"displayWindow", b"originalDataWindow")
+
+_log = logging.getLogger("relume")
+
+
+@dataclass(frozen=True)
+class _Own:
+    parts: list[Part]
+    layer: Layer
+    header: dict[str, Any]  # how the layer's part is stored
+    channels: dict[str, Any]  # that part's, decoded
+    path: Path
+
+
+def _decoded(part: Part, request: ReadRequest) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The library's header and channels. It is shown only the attributes that it needs."""
+    request.admit(*part.window[2:], 12 * len(part.channels))  # compressed, decoded and compressed
+    needed = {
+        name: entry for name, entry in part.attributes.items() if name in _STORAGE + _REQUIRED
+    }
+    if b"scan" in part.value(b"type"):
+        needed.pop(b"tiles", None)
+    stream = io.BytesIO()
+    exr_parts.join(stream, [Part(needed, part.blocks)])
+    stream.seek(0)
+    file = OpenEXR.File(stream, separate_channels=True)
+    if not file.parts:
+        raise ValueError("its pixels do not decode")
+    return dict(file.header()), dict(file.channels())
+
+
+def _stacked(channels: dict[str, Any], names: list[str]) -> Array:
+    planes = [channels[name].pixels for name in names]
+    if any(plane.dtype.kind != "f" for plane in planes):
+        raise ValueError(f"{names[0]} holds whole numbers, not light")
+    return np.dstack(planes)
+
+
+def _primaries(parts: list[Part]) -> colour.Primaries:
+    """From the first of `parts` that states any."""
+    for part in parts:
+        if stated := part.value(b"chromaticities"):
+            return spaces.known_primaries(struct.unpack("<8f", stated))
+        names = b" ".join(part.value(name).lower() for name in _COLOUR_NAMES)
+        for word, primaries in _PRIMARIES_BY_WORD.items():
+            if word in names:
+                return primaries
+        if names.strip():
+            break
+    return colour.BT709
+
+
+def _motion(channels: dict[str, Any], layer: Layer, maker: str) -> Array:
+    vectors = _stacked(channels, layer.named("xy") or layer.named("rg")).astype(np.float32)
+    if maker == "Unreal":  # screen units around one half, current minus previous, y up
+        return (vectors - 0.5) * np.array([-vectors.shape[1], vectors.shape[0]], np.float32)
+    return vectors * np.array([1, -1 if maker == "Blender" else 1], np.float32)
+
+
+def read_motion(file: BinaryIO, request: ReadRequest) -> Array:
+    """From a file of its own, where a pass with no known name is taken to be in pixels, y down."""
+    parts = exr_parts.split(file, request.check_size)
+    layers = find_layers(parts)
+    plain = [(layer, "") for layer in layers if layer.named("xy") or layer.named("rg")]
+    found = motion_layer(layers, None) or (plain[0] if len(plain) == 1 else None)
+    if not found:
+        raise RelumeError(
+            f"{request.path} has no pass that is clearly motion. Give Blender's Vector pass, "
+            "Unreal's MotionVectors, or a file with one pass whose first two channels are x and y."
+        )
+    return _motion(_decoded(parts[found[0].part], request)[1], *found)
+
+
+def read_depth(file: BinaryIO, request: ReadRequest) -> Array:
+    """From a file of its own, where a sole channel or a grey image is taken to be depth."""
+    parts = exr_parts.split(file, request.check_size)
+    layers = find_layers(parts)
+    if found := depth_channel(layers, None):
+        return np.asarray(_decoded(parts[found[0]], request)[1][found[1]].pixels, np.float32)
+    if len(layers) == 1:
+        channels = _decoded(parts[layers[0].part], request)[1]
+        first, *others = (channels[n].pixels for k, n in layers[0].channels.items() if k != "a")
+        if all(np.array_equal(first, other, equal_nan=True) for other in others):
+            return np.asarray(first, np.float32)
+    raise RelumeError(
+        f"{request.path} has no pass that is clearly depth. Give Blender's Depth pass, a channel "
+        "called Z, or a file with one channel."
+    )
+
+
+def read(file: BinaryIO, request: ReadRequest) -> Iterator[DecodedImage]:
+    parts = exr_parts.split(file, request.check_size)
+    layers = find_layers(parts)
+    layer = colour_layer(layers, request)
+    part, motion, depth = parts[layer.part], None, None
+    header, channels = _decoded(part, request)
+
+    def beside(index: int) -> dict[str, Any] | None:
+        """The channels of a part whose pixels line up with the colour's."""
+        if parts[index].window != part.window:
+            return None
+        return channels if index == layer.part else _decoded(parts[index], request)[1]
+
+    found = motion_layer(layers, layer) if request.motion else None
+    if found and (others := beside(found[0].part)):
+        motion = _motion(others, *found)
+    named = depth_channel(layers, layer) if request.depth else None
+    if named and (others := beside(named[0])):
+        depth = np.asarray(others[named[1]].pixels, np.float32)
+    names = []
+    if len(parts) > 1 or len(channels) > len(layer.colour):
+        names.append("the other passes")
+    if part.value(b"dataWindow") != part.value(b"displayWindow"):
+        names.append("the display window")
+    if part.attributes.keys() - {*_STORAGE, *_REQUIRED, *_CROSSING}:
+        names.append("the EXR's attributes")
+    if len(layers) > 1:
+        _log.info("Rendering the pass %s.", layer.name or "RGB")
+    yield from_samples(
+        _stacked(channels, layer.colour),
+        premultiplied=bool(layer.named("a")),
+        space=ColourSpace(colour.LINEAR, _primaries([part, parts[0]])),
+        metadata=Metadata(
+            aspect=header["pixelAspectRatio"], comment=part.value(b"comments") or None
+        ),
+        origin=part.window[:2],
+        motion=motion,
+        depth=depth,
+        own=_Own(parts, layer, header, channels, request.path),
+        own_names=tuple(names),
+        lost=("the mipmaps",) * bool(part.value(b"tiles")[8:].strip(b"\0\x10")),
+    )
+
+
+def _encoded(header: dict[str, Any], channels: dict[str, Any]) -> Part:
+    stream = io.BytesIO()
+    OpenEXR.File(header, channels).write(stream)
+    return exr_parts.split(stream, lambda *_: None)[0]
+
+
+def _plane(values: Array, halves: bool) -> Array:
+    return np.ascontiguousarray(to_half(values) if halves else values)
+
+
+def _remade(part: Part, header: dict[str, Any], channels: dict[str, Any], kind: str) -> Part:
+    """With other pixels, and all the attributes that do not say how those are stored."""
+    header = {key: value for key, value in header.items() if key != "channels"}
+    if header["compression"].name.removesuffix("_COMPRESSION") not in _LOSSLESS:
+        _log.info("%s part is written with ZIP: lossy compression would change it again.", kind)
+        header["compression"] = OpenEXR.ZIP_COMPRESSION
+    if "tiles" in header:
+        header["tiles"].mode = OpenEXR.ONE_LEVEL
+    made = _encoded(header, channels)
+    storage = {name: made.attributes[name] for name in _STORAGE if name in made.attributes}
+    return Part(part.attributes | storage, made.blocks)
+
+
+def _like(old: Any, pixels: Array) -> Any:
+    return OpenEXR.Channel(old.name, pixels, old.xSampling, old.ySampling, old.pLinear)
+
+
+def _replaced(own: _Own, samples: Array) -> list[Part]:
+    planes = {name: channel.pixels for name, channel in own.channels.items()}
+    for index, name in enumerate(own.layer.colour):
+        planes[name] = _plane(samples[..., index], planes[name].dtype == np.float16)
+    channels = {name: _like(old, planes[name]) for name, old in own.channels.items()}
+    parts = list(own.parts)
+    parts[own.layer.part] = _remade(parts[own.layer.part], own.header, channels, "The colour's")
+    return parts
+
+
+def _larger(
+    part: Part, header: dict[str, Any], channels: dict[str, Any], factor: float
+) -> tuple[Part, dict[str, Any], dict[str, Any]]:
+    """The part is still to be given its blocks. Subsampled channels are left out."""
+    part = Part(part.attributes | _enlarged_windows(part, factor), [])
+    corners = {
+        name: tuple(np.frombuffer(part.value(name.encode()), "<i4").reshape(2, 2).copy())
+        for name in ("dataWindow", "displayWindow")
+    }
+    larger = {
+        name: _like(old, _enlarged_plane(name, old.pixels, part.window[2:], factor))
+        for name, old in channels.items()
+        if old.xSampling == old.ySampling == 1
+    }
+    return part, header | corners, larger
+
+
+def enlarged(image: DecodedImage, factor: float) -> DecodedImage:
+    own, parts, lost = image.own, list[Part](), list(image.lost)
+    request = ReadRequest(own.path)
+    for index, old in enumerate(own.parts):
+        if old.is_deep:
+            lost.append("the deep data, which cannot be enlarged")
+            continue
+        is_colour = index == own.layer.part
+        with image_io.decoding(own.path):
+            header, given = (own.header, own.channels) if is_colour else _decoded(old, request)
+        part, header, channels = _larger(old, header, given, factor)
+        lost += [f"the subsampled channel {name}" for name in given if name not in channels]
+        if is_colour:
+            layer = replace(own.layer, part=len(parts))
+            new = _Own(parts, layer, header, channels, own.path)
+            parts.append(part)
+        elif channels:
+            parts.append(_remade(part, header, channels, "Another"))
+    if len(parts) > 1 or len(new.channels) > len(new.layer.colour):
+        _log.info("The other passes are enlarged by repeating pixels, so no values are mixed.")
+    return replace(image, own=new, lost=tuple(lost))
+
+
+def _fresh(image: DecodedImage, samples: Array) -> Part:
+    names = ("Y", "YA", "RGB", "RGBA")[samples.shape[2] - 1]
+    planes = {name: _plane(samples[..., i], image.bits == 16) for i, name in enumerate(names)}
+    header = {"compression": OpenEXR.ZIP_COMPRESSION, "pixelAspectRatio": image.metadata.aspect}
+    made, stated = _encoded(header, planes), Attributes()
+    if image.space.primaries != colour.BT709:
+        stated[b"chromaticities"] = b"chromaticities", struct.pack("<8f", *image.space.primaries)
+    if image.metadata.comment:
+        stated[b"comments"] = b"string", image.metadata.comment
+    return Part(made.attributes | stated, made.blocks)
+
+
+def write(file: BinaryIO, image: DecodedImage, quality: int | None) -> None:
+    samples, own = image.samples(), image.own
+    exr_parts.join(file, _replaced(own, samples) if own else [_fresh(image, samples)])
+
+
+def _window(stated: bytes, factor: float) -> bytes:
+    left, top, right, bottom = struct.unpack("<4i", stated)
+    x, y, width, height = (
+        round(n * factor) for n in (left, top, right - left + 1, bottom - top + 1)
+    )
+    return struct.pack("<4i", x, y, x + width - 1, y + height - 1)
+
+
+def _enlarged_windows(part: Part, factor: float) -> Attributes:
+    stated = (name for name in _WINDOWS if name in part.attributes)
+    return {name: (b"box2i", _window(part.value(name), factor)) for name in stated}
+
+
+def _enlarged_plane(name: str, values: Array, size: tuple[int, int], factor: float) -> Array:
+    """Pixels are repeated, since a mixture of two depths or identities is neither."""
+    larger = resample.nearest(values, size)
+    is_in_pixels = name.lower().split(".")[-2:-1] == ["vector"] and values.dtype.kind == "f"
+    with np.errstate(over="ignore"):
+        return larger * factor if is_in_pixels else larger

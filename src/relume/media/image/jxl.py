@@ -1,0 +1,219 @@
+"""JPEG XL. OpenImageIO knows its colour tags but decodes as it opens, so the header is ours."""
+
+import contextlib
+import errno
+import logging
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import imagecodecs
+import numpy as np
+import OpenImageIO
+
+from relume.arrays import Array
+from relume.errors import RelumeError
+from relume.media import boxes, colour
+from relume.media.colour import space as spaces
+from relume.media.colour.space import ColourSpace
+from relume.media.image import DecodedImage, Metadata, ReadRequest, as_rgb, exif, from_samples
+from relume.media.image.formats import JXL
+from relume.media.pixels import Orientation, to_half
+
+_BARE, _BOXED = JXL.signatures
+_RATIOS = ((1, 1), (12, 10), (4, 3), (3, 2), (16, 9), (5, 4), (2, 1))
+_STRUCTURE = {b"JXL ", b"ftyp", b"jxll", b"jxlc", b"jxlp", b"jxli", b"jbrd", b"Exif", b"xml "}
+_log = logging.getLogger("relume")
+
+
+class _Bits:
+    def __init__(self, data: bytes) -> None:
+        self._value = int.from_bytes(data, "little")
+
+    def take(self, count: int) -> int:
+        self._value, bits = divmod(self._value, 1 << count)
+        return bits
+
+    def choose(self, *options: tuple[int, int]) -> int:
+        """One of four (offset, bits)."""
+        offset, count = options[self.take(2)]
+        return offset + self.take(count)
+
+    def size(self) -> tuple[int, int]:
+        small = self.take(1)
+
+        def side() -> int:
+            return 8 + 8 * self.take(5) if small else self.choose((1, 9), (1, 13), (1, 18), (1, 30))
+
+        height, ratio = side(), self.take(3)
+        return height * _RATIOS[ratio - 1][0] // _RATIOS[ratio - 1][1] if ratio else side(), height
+
+    def skip_preview(self) -> None:
+        eighths = ((16, 0), (32, 0), (1, 5), (33, 9))
+        sides = eighths if self.take(1) else ((1, 6), (65, 8), (321, 10), (1345, 12))
+        self.choose(*sides)
+        if not self.take(3):
+            self.choose(*sides)
+
+    def skip_depth(self) -> None:
+        floats = self.take(1)
+        self.choose((0, 0), (0, 0), (0, 0), (0, 6))
+        self.take(4 * floats)
+
+
+@dataclass
+class _Header:
+    size: tuple[int, int]
+    turn: int = 1
+    premultiplied: bool = False
+    lossy: bool = True
+
+
+def _header(stream: bytes, request: ReadRequest) -> _Header:
+    bits = _Bits(stream[2:256])
+    header = _Header(bits.size())
+    request.admit(*header.size)
+    if bits.take(1):  # all defaults
+        return header
+    if bits.take(1):
+        header.turn = 1 + bits.take(3)
+        if bits.take(1):
+            bits.size()
+        if bits.take(1):
+            bits.skip_preview()
+        if bits.take(1):
+            raise RelumeError(
+                f"{request.path} is an animated JPEG XL, which Relume cannot read. "
+                "Convert it to animated PNG, as `djxl IN.jxl OUT.apng` does."
+            )
+    bits.skip_depth()
+    bits.take(1)
+    for _ in range(bits.choose((0, 0), (1, 0), (2, 4), (1, 12))):
+        if bits.take(1):  # plain alpha
+            continue
+        if bits.choose((0, 0), (1, 0), (2, 4), (18, 6)):
+            raise RelumeError(
+                f"{request.path} has channels besides colour and alpha, which Relume cannot read. "
+                "Export it as RGB or RGBA."
+            )
+        bits.skip_depth()
+        bits.choose((0, 0), (3, 0), (4, 0), (1, 3))
+        bits.take(8 * bits.choose((0, 0), (0, 4), (16, 5), (48, 10)))
+        header.premultiplied = bool(bits.take(1))
+    header.lossy = bool(bits.take(1))
+    return header
+
+
+def _boxes(data: bytes) -> Iterator[tuple[bytes, bytes]]:
+    for kind, content in [(b"jxlc", data)] if data.startswith(_BARE) else boxes.split(data):
+        if kind == b"brob":
+            kind, content = content[:4], bytes(imagecodecs.brotli_decode(content[4:], out=2**26))
+        yield kind, content
+
+
+def _stream(parts: list[tuple[bytes, bytes]]) -> bytes:
+    return b"".join(c[4 * (k == b"jxlp") :] for k, c in parts if k in (b"jxlc", b"jxlp"))
+
+
+@contextlib.contextmanager
+def _scratch() -> Iterator[Path]:
+    """OpenImageIO takes only a file's name, and not every name that a user's file may have."""
+    with tempfile.TemporaryDirectory(prefix="relume-") as folder:
+        yield Path(folder, "picture.jxl")
+
+
+def _decoded(stream: bytes) -> tuple[Array, Any, Any]:
+    """The samples, the profile and H.273's codes."""
+    settings = OpenImageIO.ImageSpec()
+    settings["oiio:UnassociatedAlpha"] = 1
+    with _scratch() as path:
+        path.write_bytes(stream.ljust(128, b"\0"))  # it takes a shorter file for something else
+        if not (source := OpenImageIO.ImageInput.open(str(path), settings)):
+            OpenImageIO.geterror()  # or else it is printed at exit
+            raise ValueError("it does not decode")
+        with contextlib.closing(source):
+            spec = source.spec()
+            tags = spec.getattribute("ICCProfile"), spec.getattribute("CICP")
+            return source.read_image(spec.format), *tags
+
+
+def read(file: BinaryIO, request: ReadRequest) -> Iterator[DecodedImage]:
+    parts = list(_boxes(file.read()))
+    stream, found = _stream(parts), dict(parts)
+    header = _header(stream, request)
+    samples, profile, codes = _decoded(stream)
+    space = request.space(None if profile is None else bytes(profile), samples)
+    if codes and codes[0] and spaces.codes_for(space):
+        space = replace(space, codes=codes[:2])
+    if header.lossy and samples.dtype == np.uint8 and codes and codes[1] == 8:
+        _log.warning(
+            "%s decodes as 8-bit linear sRGB, which bands its shadows. For full quality, convert "
+            "it to PNG with djxl first.",
+            request.path,
+        )
+    tags = found.get(b"Exif", b"")
+    others = [part for part in parts if part[0] not in {*_STRUCTURE, b"jumb"}]
+    # The decoder has turned the pixels upright already.
+    image = from_samples(
+        samples,
+        premultiplied=header.premultiplied,
+        lossy=header.lossy or b"jbrd" in found,
+        space=space,
+        metadata=Metadata(
+            exif=tags[4 + int.from_bytes(tags[:4]) :] or None, xmp=found.get(b"xml ")
+        ),
+        own=others,
+        own_names=tuple(f"the {kind.decode('latin-1')} box" for kind, _ in others),
+        lost=("the content credentials",) * (b"jumb" in found),
+    )
+    yield replace(image, orientation=Orientation.from_exif(header.turn))
+
+
+def _encoded(samples: Array, space: ColourSpace | None, quality: int) -> bytes:
+    """Without a space, integers are tagged as sRGB."""
+    height, width, channels = samples.shape
+    kind = {"float32": "float", "float16": "half"}.get(samples.dtype.name, samples.dtype.name)
+    spec = OpenImageIO.ImageSpec(width, height, channels, kind)
+    spec["compression"], spec["oiio:UnassociatedAlpha"] = f"jpegxl:{quality}", 1
+    if space and (space.codes or not space.icc) and (codes := spaces.codes_for(space)):
+        spec.attribute("CICP", "int[4]", (*codes, 0, 1))
+    elif space:
+        fits = space.icc and not spaces.is_grey_profile(space.icc)
+        profile = space.icc if space.icc and fits else spaces.profile_for(space)
+        spec.attribute("ICCProfile", f"uint8[{len(profile)}]", np.frombuffer(profile, np.uint8))
+    with _scratch() as path:
+        output = OpenImageIO.ImageOutput.create(str(path))
+        if not (output.open(str(path), spec) and output.write_image(samples) and output.close()):
+            raise OSError(errno.EIO, output.geterror().strip())
+        with path.open("ab") as file:
+            file.write(b"\0")  # fails on a full disk, which OpenImageIO does not report
+        return path.read_bytes()[:-1]
+
+
+def _grey(samples: Array, space: ColourSpace, quality: int) -> bytes | None:
+    """Neither library can tag grey. Each has a tag for each type, which may be the right one."""
+    is_linear = space.transfer in (colour.LINEAR, spaces.BOUNDED_LINEAR)
+    if space.is_srgb if samples.dtype == np.uint8 else is_linear:
+        flat = samples[..., 0] if samples.shape[2] == 1 else samples
+        return bytes(imagecodecs.jpegxl_encode(flat, quality, lossless=quality == 100))
+    if space.is_srgb and samples.dtype == np.uint16 and samples.shape[2] == 1:
+        return _encoded(samples, None, quality)
+    _log.warning("This kind of grey is written to JPEG XL as three equal channels.")
+    return None
+
+
+def write(file: BinaryIO, image: DecodedImage, quality: int | None) -> None:
+    quality, samples = quality or (95 if image.lossy else 100), image.samples()
+    samples = to_half(samples) if samples.dtype.kind == "f" and image.bits == 16 else samples
+    data = _grey(samples, image.space, quality) if image.grey else None
+    data = data or _encoded(np.ascontiguousarray(as_rgb(samples)), image.space, quality)
+    parts, metadata = list(_boxes(data)), image.metadata
+    file.writelines([_BOXED, boxes.box(b"ftyp", b"jxl \0\0\0\0jxl ")])
+    file.writelines(boxes.box(*part) for part in parts if part[0] == b"jxll")
+    if tags := exif.bare(metadata.exif):
+        file.write(boxes.box(b"Exif", bytes(4), tags))
+    if metadata.xmp:
+        file.write(boxes.box(b"xml ", metadata.xmp))
+    file.writelines(boxes.box(*part) for part in [*(image.own or []), (b"jxlc", _stream(parts))])

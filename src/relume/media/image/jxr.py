@@ -1,0 +1,125 @@
+"""JPEG XR, in which Windows saves HDR screenshots as scRGB: linear BT.709 with 80 nits at 1."""
+
+import io
+import logging
+import math
+import struct
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import BinaryIO
+
+import imagecodecs
+import numpy as np
+
+from relume.media import colour
+from relume.media.colour import space as spaces
+from relume.media.image import DecodedImage, Metadata, ReadRequest, as_rgb, from_samples, pillow
+from relume.media.pixels import Orientation, to_half
+
+Tags = dict[int, tuple[int, int, bytes]]  # the type, count and bytes of each
+
+_XMP, _ICC, _EXIF, _GPS = 0x02BC, 0x8773, 0x8769, 0x8825
+_PIXEL_FORMAT, _TURN, _WIDTH, _HEIGHT, _X_DPI, _Y_DPI = 0xBC01, 0xBC02, *range(0xBC80, 0xBC84)
+_PLANES = ((0xBCC0, 0xBCC1), (0xBCC2, 0xBCC3))  # the offset and length of colour, and of alpha
+_TEXT = 2
+_SIZES = {3: 2, 4: 4, 5: 8, 8: 2, 9: 4, 10: 8, 11: 4, 12: 8}
+_PREMULTIPLIED, _CMYK, _TEN_BITS = (0x10, 0x17, 0x1A), (0x1C, 0x1F, 0x2C, 0x2D), 0x14
+_AS_EXIF = (1, 4, 2, 3, 6, 7, 5, 8)  # EXIF's number for each of JPEG XR's
+_SCRGB_STOPS = round(math.log2(colour.SCRGB_NITS / colour.WHITE_NITS), 1)
+_log = logging.getLogger("relume")
+
+
+def _tags(file: BinaryIO) -> Tags:
+    """The directory is laid out as TIFF's is."""
+    length = file.seek(0, io.SEEK_END)
+    file.seek(4)
+    file.seek(*struct.unpack("<I", file.read(4)))
+    entries, tags = file.read(12 * struct.unpack("<H", file.read(2))[0]), {}
+    for code, kind, count, value in struct.iter_unpack("<HHI4s", entries):
+        size = count * _SIZES.get(kind, 1)
+        if size > 4:
+            if (start := int.from_bytes(value, "little")) + size > length:
+                raise ValueError("a tag lies past its end")
+            file.seek(start)
+            value = file.read(size)
+        tags[code] = kind, count, value[:size]
+    return tags
+
+
+def _decoded(data: bytes, tags: Tags, size: tuple[int, int]) -> np.ndarray:
+    """The decoder trusts its input, so what can be checked is checked first."""
+    for start, length in ([_number(tags, code) for code in plane] for plane in _PLANES):
+        if not start:
+            continue
+        # Some encoders give the end of the alpha plane in place of its length.
+        if data[start : start + 7] != b"WMPHOTO" or len(data) < min(
+            start + length, length if length > start and start != _number(tags, 0xBCC0) else 2**33
+        ):
+            raise ValueError("its pixels are missing")
+        shape = struct.unpack_from(">HH" if data[start + 10] & 0x80 else ">II", data, start + 12)
+        if sorted(side + 1 for side in shape) != sorted(size):
+            raise ValueError("it gives two different sizes")
+    return np.atleast_3d(imagecodecs.jpegxr_decode(data))
+
+
+def _number(tags: Tags, code: int) -> int:
+    return int.from_bytes(tags[code][2], "little") if code in tags else 0
+
+
+def read(file: BinaryIO, request: ReadRequest) -> Iterator[DecodedImage]:
+    tags = _tags(file)
+    size = _number(tags, _WIDTH), _number(tags, _HEIGHT)
+    request.admit(*size)
+    turn = Orientation.from_exif(_AS_EXIF[_number(tags, _TURN) & 7])
+    file.seek(0)
+    data = bytearray(file.read())
+    if _TURN in tags:  # the decoder cannot turn, so it must not be asked to
+        entry = data.index(struct.pack("<HHI", _TURN, *tags[_TURN][:2]), data[4])
+        data[entry + 8 : entry + 12] = bytes(4)
+    samples, kind = _decoded(bytes(data), tags, size), tags[_PIXEL_FORMAT][2][15]
+    icc, xmp = (tags[code][2] if code in tags else None for code in (_ICC, _XMP))
+    if kind in _CMYK:
+        _log.warning("%s is CMYK; the output is sRGB.", request.path)
+        samples, icc = np.dstack([spaces.from_cmyk(samples[..., :4], icc), samples[..., 4:]]), None
+    space = request.space(icc, samples)
+    x, y = (struct.unpack("<f", tags[c][2])[0] if c in tags else 0 for c in (_X_DPI, _Y_DPI))
+    texts = {code: tag for code, tag in tags.items() if tag[0] == _TEXT}
+    yield from_samples(
+        samples[..., :4],
+        bits=10 if kind == _TEN_BITS else None,
+        premultiplied=kind in _PREMULTIPLIED,
+        space=replace(space, stops=_SCRGB_STOPS) if space.is_linear else space,
+        orientation=turn,
+        metadata=Metadata(xmp=xmp, **pillow.density(x, y, 1.0)),
+        own=texts,
+        own_names=("the descriptive tags",) * bool(texts),
+        lost=("the EXIF data",) * (_EXIF in tags or _GPS in tags),
+    )
+
+
+def write(file: BinaryIO, image: DecodedImage, quality: int | None) -> None:
+    samples, metadata = image.samples(), image.metadata
+    if samples.shape[2] == 2:
+        samples = np.ascontiguousarray(as_rgb(samples))
+    if samples.dtype.kind == "f" and image.bits == 16:
+        samples = to_half(samples)
+    data = imagecodecs.jpegxr_encode(
+        samples[..., 0] if samples.shape[2] == 1 else samples,
+        (quality or 100) / 100,
+        hasalpha=image.has_alpha,
+        resolution=metadata.dpi,
+    )
+    tags = _tags(io.BytesIO(data)) | (image.own or {})
+    for code, kind, content in ((_XMP, 1, metadata.xmp), (_ICC, 7, image.space.icc)):
+        if content:
+            tags[code] = kind, len(content), content
+    # A fuller directory goes at the end, so that the offsets of the pixels stay as they are.
+    body, entries = bytearray(data), [struct.pack("<H", len(tags))]
+    for code, (kind, count, value) in sorted(tags.items()):
+        if len(value) > 4:
+            body += bytes(len(body) % 2)
+            value, body = struct.pack("<I", len(body)), body + value
+        entries.append(struct.pack("<HHI4s", code, kind, count, value))
+    body += bytes(len(body) % 2)
+    struct.pack_into("<I", body, 4, len(body))
+    file.writelines([body, *entries, bytes(4)])

@@ -1,0 +1,262 @@
+"""Opening a local video file, and what its container holds: tags, and Matroska's own elements.
+
+What can be told from the header is refused here. Matroska (RFC 9559) is parsed only for what PyAV
+gives no way to read or set.
+"""
+
+import contextlib
+import io
+import logging
+import os
+import re
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import av
+from av.container import InputContainer
+from av.stream import Disposition, Stream
+
+from relume.errors import RelumeError
+from relume.limits import check_size
+from relume.media.video.codecs import Container
+
+_SEGMENT, _TRACKS, _TRACK, _NAME, _VOID = 0x18538067, 0x1654AE6B, 0xAE, 0x536E, 0xEC
+_VIDEO, _COLOUR, _SITING_X, _SITING_Y = 0xE0, 0x55B0, 0x55B7, 0x55B8
+_CROP = (0x54CC, 0x54BB, 0x54DD, 0x54AA)  # left, top, right, bottom
+_DISPLAY_WIDTH, _DISPLAY_HEIGHT, _DISPLAY_UNIT, _ASPECT_RATIO = 0x54B0, 0x54BA, 0x54B2, 3
+_LOCATIONS = {(1, 2): "left", (2, 2): "center", (1, 1): "topleft", (2, 1): "top"}
+_HEADER_BYTES = 1 << 24
+
+ROOM = "#" * 32
+"""A track's title that ends in this has room for `set_display_aspect`."""
+
+# These describe the old encoding, or are written anew by the muxer.
+_STALE = ("duration", "bps", "number_of_", "_statistics_", "encoder", "alpha_mode", "vendor_id")
+_BRANDS = ("major_brand", "minor_version", "compatible_brands")
+# What both MP4 and QuickTime have a place of their own for.
+_MP4_FILE = {"title", "artist", "album", "date", "comment", "description", "genre", "copyright"}
+_MP4_FILE |= {"location", "keywords", "creation_time", "timecode"}
+_MP4_STREAM = {"title", "language", "handler_name", "creation_time", "timecode"}
+_MP4_STREAM |= {"filename", "mimetype", "stereo_mode"}  # held in other ways
+
+# FFmpeg also opens pictures and text files as if they were video.
+_NOT_VIDEO = {"image2", "gif", "apng", "tty", "ico", "bin", "xbin", "adf", "idf", "webp_anim"}
+_PICTURE_BRANDS = {"avif", "heic", "heix", "mif1"}
+_LOCAL = {"protocol_whitelist": "file"}
+NO_DECODERS = {"codec_whitelist": "none"}
+# Python 3.11 has only PyAV 18, which must be told to read tags as later versions always do.
+_TAGS: dict[str, Any] = (
+    {"metadata_errors": "surrogateescape"} if av.__version__.startswith("18.") else {}
+)
+_PLAYLIST_BYTES = 1 << 24
+_ENTRY = re.compile(rb'^[ \t]*([^#\s][^\r\n]*)|^#EXT-X-(?!KEY).*\bURI="([^"]*)"', re.MULTILINE)
+
+_log = logging.getLogger("relume")
+
+
+def _elements(data: bytes, start: int, end: int) -> Iterator[tuple[int, int, int | None]]:
+    """Each element's ID, the start of its body, and its end, or None if that is left open."""
+    while start + 2 <= min(end, len(data)):
+        size_at = start + 9 - data[start].bit_length()
+        if size_at >= len(data):
+            return
+        length = 9 - data[size_at].bit_length()
+        body, unknown = size_at + length, (1 << 7 * length) - 1
+        size = int.from_bytes(data[size_at:body]) & unknown
+        yield int.from_bytes(data[start:size_at]), body, None if size == unknown else body + size
+        start = body + size
+
+
+def _find(data: bytes, *path: int) -> list[tuple[int, int]]:
+    """Where the bodies lie of the elements at the end of a path of IDs."""
+    found = [(0, len(data))]
+    for wanted in path:
+        inside = (element for time_range in found for element in _elements(data, *time_range))
+        found = [(body, end or len(data)) for name, body, end in inside if name == wanted]
+    return found
+
+
+def _element(name: int, body: bytes, length: int = 4) -> bytes:
+    size = (len(body) | 1 << 7 * length).to_bytes(length)
+    return name.to_bytes((name.bit_length() + 7) // 8) + size + body
+
+
+def matroska_declared_size(head: bytes) -> int | None:
+    """Of a file that starts with these bytes. A live recording declares none."""
+    return next((end for name, _, end in _elements(head, 0, len(head)) if name == _SEGMENT), None)
+
+
+def siting_and_crop(stream: av.VideoStream) -> tuple[str | None, tuple[int, ...]]:
+    """Any stream's chroma location and margins, read from the header that FFmpeg would give it."""
+    buffer = io.BytesIO()
+    try:
+        with av.open(buffer, "w", "matroska", container_options={"allow_raw_vfw": "1"}) as file:
+            av.BitStreamFilterContext("null", stream, file.add_mux_stream("ffv1"))
+            file.start_encoding()
+    except av.FFmpegError:
+        return None, (0, 0, 0, 0)
+    data = buffer.getvalue()
+
+    def number(*path: int) -> int:
+        spans = _find(data, _SEGMENT, _TRACKS, _TRACK, _VIDEO, *path)
+        return int.from_bytes(data[slice(*spans[0])]) if spans else 0
+
+    siting = number(_COLOUR, _SITING_X), number(_COLOUR, _SITING_Y)
+    return _LOCATIONS.get(siting), tuple(number(side) for side in _CROP)
+
+
+def set_display_aspect(path: Path, aspect: Fraction) -> None:
+    """In place, for the track whose title ends in `ROOM`. The file must have no checksums."""
+    with path.open("rb+") as file:
+        data = file.read(_HEADER_BYTES)
+        for start, end in _find(data, _SEGMENT, _TRACKS, _TRACK):
+            track = data[start:end]
+            if any(track[a:b].endswith(ROOM.encode()) for a, b in _find(track, _NAME)):
+                track = _with_aspect(track, aspect)
+                file.seek(start)
+                file.write(track + _element(_VOID, bytes(end - start - len(track) - 2), 1))
+
+
+def _with_aspect(parent: bytes, aspect: Fraction) -> bytes:
+    kept, start = b"", 0
+    for name, body, end in _elements(parent, 0, len(parent)):
+        if name == _NAME:
+            title = parent[body:end].removesuffix(ROOM.encode())
+            kept += _element(_NAME, title) if title else b""
+        elif name == _VIDEO:
+            video = _with_aspect(parent[body:end], aspect)
+            video += _element(_DISPLAY_WIDTH, aspect.numerator.to_bytes(4), 1)
+            video += _element(_DISPLAY_HEIGHT, aspect.denominator.to_bytes(4), 1)
+            kept += _element(_VIDEO, video + _element(_DISPLAY_UNIT, bytes([_ASPECT_RATIO]), 1))
+        elif name not in (_DISPLAY_WIDTH, _DISPLAY_HEIGHT, _DISPLAY_UNIT):
+            kept += parent[start:end]
+        start = end or len(parent)
+    return kept
+
+
+def replace_invalid_tags(tags: dict[str, str]) -> None:
+    """In place: bytes that are not UTF-8, which no output may hold, become U+FFFD."""
+
+    def valid(text: str) -> str:
+        return text.encode(errors="surrogateescape").decode(errors="replace")
+
+    replaced = {valid(key): valid(value) for key, value in tags.items()}
+    tags.clear()
+    tags.update(replaced)
+
+
+def current_tags(tags: dict[str, str]) -> dict[str, str]:
+    return {k: v for k, v in tags.items() if not k.lower().startswith(_STALE + _BRANDS)}
+
+
+def unusual_for_mp4(tags: dict[str, str]) -> list[str]:
+    """The file's tags that need MP4's other way of storing them, as keys and values."""
+    return [key for key in tags if key.lower() not in _MP4_FILE and not key.startswith("location-")]
+
+
+def copy_stream_tags(source: Stream, copy: Stream, container: Container) -> None:
+    tags = current_tags(source.metadata)
+    if "name" in tags and "title" not in tags:  # as FFmpeg reads an MP4 track's title
+        tags["title"] = tags.pop("name")
+    if not container.is_matroska and (lost := [k for k in tags if k.lower() not in _MP4_STREAM]):
+        _log.warning("The output cannot hold stream %d's tags %s.", source.index, ", ".join(lost))
+    copy.metadata.update(tags)
+    copy.disposition = source.disposition
+
+
+def file_url(path: Path) -> str:
+    """So that FFmpeg never reads a name such as `concat:a` as a protocol."""
+    return f"file:{path.absolute()}"
+
+
+def open_file(path: Path, options: dict[str, str]) -> InputContainer:
+    """`av.open` for a local file, whose tags may be in any encoding."""
+    file = av.open(file_url(path), "r", options=_LOCAL | options, **_TAGS)
+    for metadata in (file.metadata, *(stream.metadata for stream in file.streams)):
+        replace_invalid_tags(metadata)
+    return file
+
+
+def damaged(path: Path, cause: str) -> RelumeError:
+    return RelumeError(
+        f"Cannot read {path}: the video is damaged or cut short ({cause}). Copy it again, "
+        "or render the part that is whole with --start and --end."
+    )
+
+
+def _unreadable(path: Path) -> RelumeError:
+    return RelumeError(
+        f"Cannot read {path}: it is damaged, or not a picture or video that Relume knows. "
+        "Export it again, as PNG or MP4 for example."
+    )
+
+
+def _check_playlist(path: Path, seen: set[str]) -> None:
+    """FFmpeg skips a part that it may not or cannot open, and says nothing."""
+    with path.open("rb") as file:
+        if os.path.realpath(path) in seen or file.read(7) != b"#EXTM3U":
+            return
+        seen.add(os.path.realpath(path))
+        text = file.read(_PLAYLIST_BYTES)
+    for name in dict.fromkeys(
+        os.fsdecode(line.rstrip() or uri) for line, uri in _ENTRY.findall(text)
+    ):
+        if not os.path.isfile(path.parent / name) or "://" in name:  # noqa: PTH113
+            raise RelumeError(
+                f"The playlist {path} names {name[:200]}, which is not a local file. "
+                "Relume opens no connections: save the video first, and give that file."
+            )
+        _check_playlist(path.parent / name, seen)
+    if b"#EXTINF" in text and b"#EXT-X-ENDLIST" not in text:  # FFmpeg would wait for more
+        raise RelumeError(
+            f"The playlist {path} is of a recording that has not ended. "
+            "If it is whole, add the line #EXT-X-ENDLIST to it."
+        )
+
+
+def _open(path: Path, options: dict[str, str]) -> tuple[InputContainer, av.VideoStream]:
+    try:
+        file = open_file(path, options)
+    except av.FFmpegError as error:
+        raise _unreadable(path) from error
+    with contextlib.ExitStack() as failure:
+        failure.enter_context(file)
+        kind, brand = file.format.name, file.metadata.get("major_brand")
+        moving = [s for s in file.streams.video if Disposition.attached_pic not in s.disposition]
+        if kind in _NOT_VIDEO or kind.endswith("_pipe") or brand in _PICTURE_BRANDS:
+            raise _unreadable(path)
+        if file.streams.audio and not moving and kind in ("wav", "flac", "ogg", "aiff"):
+            raise RelumeError(f"{path} has sound but no picture. Give a video.")
+        if not moving or moving[0].codec_context is None:
+            raise _unreadable(path)
+        for stream in moving:
+            if stream.codec_context:
+                check_size(str(path), stream.codec_context.width, stream.codec_context.height)
+        failure.pop_all()
+    return file, moving[0]
+
+
+def open_video(path: Path) -> tuple[InputContainer, av.VideoStream]:
+    """The file and its first moving picture. The caller closes the file."""
+    try:
+        _check_playlist(path, set())
+    except OSError as error:
+        raise RelumeError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    # Opening a file decodes a frame of it, so first learn the size without decoders.
+    _open(path, NO_DECODERS)[0].close()
+    return _open(path, {})
+
+
+def check_length(path: Path, file: InputContainer) -> None:
+    """FFmpeg ends a truncated file without an error, so compare with what its header says."""
+    declared, size = 0, path.stat().st_size
+    if "mp4" in file.format.name:
+        tracks = (stream.index_entries for stream in file.streams if len(stream.index_entries))
+        declared = max((entries[-1].pos + entries[-1].size for entries in tracks), default=0)
+    elif "matroska" in file.format.name:
+        with path.open("rb") as raw:
+            declared = matroska_declared_size(raw.read(1024)) or 0
+    if declared > size:
+        raise damaged(path, f"it has {size:,} of its {declared:,} bytes")
