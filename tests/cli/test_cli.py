@@ -117,6 +117,7 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
 
 @posix
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_stopped_job_leaves_nothing(tmp_path, stop):
     """It is stopped in its first segment, so there is no work to keep."""
     source = write_clip(tmp_path / "in.mp4", pan(1, 640, 360) * 300)
@@ -146,6 +147,7 @@ def test_a_full_disk_is_explained(tmp_path):
     assert "free space" in run.stderr
 
 
+@pytest.mark.slow
 def test_bench_reports_shares_of_the_product_rate():
     sizes = "--size", "64x48", "--reference-size", "32x32"
     run = relume_command("bench", "--model", FIXTURES / "model-v1.safetensors", *sizes, "--json")

@@ -89,6 +89,7 @@ def test_thirty_frames_stopped_at_17_go_on_with_their_history(tmp_path):
 
 @pytest.mark.xdist_group("kills")
 @pytest.mark.parametrize("power_cut", [False, True])
+@pytest.mark.slow
 def test_a_kill_at_any_moment_loses_one_segment_and_changes_nothing(job, killed, power_cut):
     wanted, rng = job.unbroken(), np.random.default_rng(power_cut)
     calls, _ = killed(job.source, job.output, job.folder, -1)

@@ -90,6 +90,7 @@ def test_the_noise_is_that_of_one_machine(tmp_path, turns):
 
 
 @pytest.mark.parametrize("name", CLIPS)
+@pytest.mark.slow
 def test_any_video_is_shared_out_whole(tmp_path, turns, monkeypatch, caplog, name):
     monkeypatch.setattr(segments, "_SCANNED", 3)
     caplog.set_level("INFO", "relume")

@@ -355,6 +355,7 @@ def test_undo_goes_back_a_stated_way_and_forgets_the_rest(tmp_path, monkeypatch)
     assert mask.path is None
 
 
+@pytest.mark.slow
 def test_it_cleans_up_when_stopped_and_after_one_that_was_killed(tmp_path):
     with running_studio(tmp_path) as killed:
         killed.process.kill()

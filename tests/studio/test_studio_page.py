@@ -17,7 +17,7 @@ from relume.cli import app
 from relume.models import store
 from relume.models.base import ALL_CONTROLS
 
-pytestmark = pytest.mark.xdist_group("studio page")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("studio page")]
 expect.set_options(timeout=1000 * PATIENCE)
 PICTURE = scenery(160, 96)
 HEIGHT, WIDTH = PICTURE.shape[:2]
