@@ -9,7 +9,7 @@ from support import FIXTURES, relume_command, scenery
 from training_support import brighter, own_pairs, small_judge, write_pictures
 
 from relume import RelumeError
-from relume.backends.torch.still import StillNetwork, edit_of
+from relume.backends.torch.still import StillNetwork, edit_of, solid_of
 from relume.models.still.model import UNIT
 from relume.training.config import TeacherRecipe
 from relume.training.data.dataset import HELD_OUT, TRAIN
@@ -52,9 +52,8 @@ def test_a_teacher_learns_the_edit_and_draws_it_on_any_frame(tmp_path, backbone)
     wanted = edit(given, "shot 00")
     assert np.std(edit(taught, "shot 00") - wanted) < 0.5 * np.sqrt(np.mean(wanted**2))
     assert np.array_equal(edit(taught, "shot 05", HELD_OUT), edit(given, "shot 05", HELD_OUT))
-    assert (
-        len(TrainingPairs([taught], 32, photos=False).entries) == 5 + 2
-    )  # and two of the photograph
+    entries = TrainingPairs([taught], 32, photos=False).entries
+    assert len(entries) == 5 + 2  # and two of the photograph
     assert not (taught.folder / "features").exists()
 
     write_pictures(tmp_path / "mine" / "input", [frame := scenery(150, 70, 9)])
@@ -96,7 +95,7 @@ def test_the_given_pairs_are_never_written_over(tmp_path, backbone):
 def test_the_sky_and_the_hud_keep_their_traced_targets(backbone):
     teacher = StillNetwork(backbone, "")
     torch.nn.init.ones_(teacher.head.out.bias)
-    frame = scenery(64, 64)
+    frame = np.minimum(scenery(64, 64), 190)  # too dim to glow
     normal, hud = np.full_like(frame, 128), np.zeros_like(frame)
     normal[16:, :, 1], hud[48:] = 0, 200
     layers = {"input": frame, "target": frame, "normal": normal, "hud": hud}
@@ -104,6 +103,35 @@ def test_the_sky_and_the_hud_keep_their_traced_targets(backbone):
     assert abs(change[:16]).max() <= 1
     assert not change[48:].any()
     assert change[16:48].mean() > 10
+
+
+@pytest.mark.slow
+def test_a_lamp_lights_the_taught_target_but_a_bright_sky_does_not(backbone):
+    teacher, frame = StillNetwork(backbone, ""), np.full((96, 96, 3), 40, np.uint8)
+    frame[:16], hud = 255, np.zeros_like(frame)
+    hud[16:24] = 255
+    normal = np.full_like(frame, 128)
+    normal[16:, :, 1] = 0
+    layers = {"input": frame, "target": frame, "normal": normal, "hud": hud}
+    assert np.array_equal(distillation._taught(teacher, layers, None, 1.0), frame)
+    normal[:16, :, 1] = 0  # which makes it a surface
+    change = distillation._taught(teacher, layers, None, 1.0) - frame.astype(int)
+    assert not change[:24].any()
+    assert change[24:32].mean() > 5
+
+
+@pytest.mark.slow
+def test_a_teacher_learns_what_is_solid_and_keeps_its_gain(tmp_path, backbone):
+    frame, normal = scenery(96, 96), np.full((96, 96, 3), 128, np.uint8)
+    frame[:40], normal[40:, :, 1] = (90, 140, 250), 0
+    for layer, image in {"input": frame, "target": frame, "normal": normal}.items():
+        write_pictures(tmp_path / "pairs" / layer, [image])
+    teach(tmp_path / "pairs", tmp_path / "taught", TeacherRecipe(steps=30, backbone=backbone), 1.3)
+    teacher = distillation._load(tmp_path / "taught" / "teacher.safetensors")
+    colour = distillation._tensor(frame)
+    solid = solid_of(teacher.coefficients(colour, teacher.backbone(colour)), colour)[0, 0]
+    assert solid[:32].mean() < 0.3 < 0.7 < solid[48:].mean()
+    assert teacher.gain == 1.3
 
 
 def test_the_edit_steps_at_the_pictures_edge_and_not_at_the_coefficients():

@@ -19,12 +19,19 @@ from numpy.random import Generator
 from torch import Tensor, nn
 
 from relume.arrays import Array
-from relume.backends.torch.still import Convolution, StillNetwork, edit_of, resized
+from relume.backends.torch.still import (
+    Convolution,
+    StillNetwork,
+    edit_of,
+    resized,
+    solid_of,
+    with_lamplight,
+)
 from relume.errors import RelumeError
 from relume.files import atomic_write, checksum
 from relume.models import store
 from relume.models.registry import as_kind
-from relume.models.still.model import PATCH, UNIT, WIDTHS, StillModel, round_to_units
+from relume.models.still.model import COEFFICIENTS, PATCH, UNIT, WIDTHS, StillModel, round_to_units
 from relume.training.config import TeacherRecipe
 from relume.training.data.augment import random_crop
 from relume.training.data.dataset import HELD_OUT, TRAIN
@@ -39,11 +46,25 @@ _BATCH, _CROP = 8, 3 * UNIT
 _PHOTO_SHARE = 16  # traced pairs to each crop of a photograph
 _KEPT = ("normal", "occlusion", "hud", "motion", "input")  # the input last: it marks a whole pair
 # Of each cached array: its values along one of the backbone's patches.
-_PER_PATCH = {"features": 1, "colour": PATCH, "edit": PATCH // 2, "geometry": PATCH // 8}
+_PER_PATCH = {
+    "features": 1,
+    "colour": PATCH,
+    "edit": PATCH // 2,
+    "solid": PATCH // 4,
+    "geometry": PATCH // 8,
+}
 
 
 def _tensor(image: Array) -> Tensor:
     return torch.tensor(image).permute(2, 0, 1)[None] / 255
+
+
+def _solid(layers: Layers) -> Tensor:
+    """[1, 1, H, W]: 1 for a surface, and 0 for the sky, which has no normal, and for the HUD."""
+    solid = (_tensor(layers["normal"]) * 2 - 1).abs().amax(1, keepdim=True) > 0.25
+    if "hud" in layers:
+        solid &= _tensor(layers["hud"])[:, :1] < 0.25
+    return solid.float()
 
 
 class FeatureCache:
@@ -72,7 +93,7 @@ class FeatureCache:
             progress(done, len(self.names))
 
     def _arrays(self, layers: Layers) -> dict[str, Tensor]:
-        """Each is [H, W, C]. Geometry is the normal, the occlusion, and 1 if those are known."""
+        """Each is [H, W, C]. The last channel of geometry and of solid is 1 if they are known."""
         size = round_to_units(*(max(side, _CROP) for side in layers["input"].shape[:2]))
         colour, target = (resized(_tensor(layers[side]), size) for side in ("input", "target"))
         geometry = torch.zeros(1, 5, size[0] // 8, size[1] // 8)
@@ -80,10 +101,14 @@ class FeatureCache:
             normal, occlusion = _tensor(layers["normal"]) * 2 - 1, _tensor(layers["occlusion"])
             geometry[:, :4] = resized(torch.cat([normal, occlusion[:, :1]], 1), geometry.shape[2:])
             geometry[:, 4] = 1
+        solid = torch.zeros(1, 2, size[0] // 4, size[1] // 4)
+        if "normal" in layers:
+            solid[:, :1], solid[:, 1] = resized(_solid(layers), solid.shape[2:]), 1
         arrays = {
             "features": self.teacher.backbone(colour.to(self.teacher.device)).half().cpu(),
             "colour": (colour * 255).round().byte(),
             "edit": F.avg_pool2d(target - colour, 2).half(),
+            "solid": solid.half(),
             "geometry": geometry.half(),
         }
         return {key: array[0].permute(1, 2, 0).contiguous() for key, array in arrays.items()}
@@ -136,6 +161,9 @@ class _HeadLoss(nn.Module):
         for factor in (2, 4):
             error = F.avg_pool2d(error, factor)
             loss = loss + sum(0.6 * _mean_error(error.diff(dim=axis), 0.04) for axis in (2, 3))
+        solid, known = crops["solid"].chunk(2, 1)
+        logit = coefficients[:, COEFFICIENTS:]
+        loss = loss + 0.03 * F.binary_cross_entropy_with_logits(logit, solid, known)
         miss = (self.probe(level) - geometry[:, :4]) * geometry[:, 4:]
         return loss + 0.02 * _mean_error(miss[:, :3], 0.1) + 0.04 * _mean_error(miss[:, 3:], 0.1)
 
@@ -150,7 +178,10 @@ class TeacherTask(Task[FeatureCache, StillNetwork]):
     ) -> None:
         self._cache, self._seed = data, recipe.seed
         self.module = _HeadLoss(data.teacher).to(group.device)
-        self.matrices = [p for p in self.module.parameters() if p.ndim == 2 and len(p) > 9]
+        # The output layers, which have few rows, go to AdamW.
+        self.matrices = [
+            p for p in self.module.parameters() if p.ndim == 2 and len(p) > COEFFICIENTS
+        ]
         self.weights = dict(data.teacher.head.named_parameters())
         self.state = self.module.state_dict(keep_vars=True)
 
@@ -179,12 +210,16 @@ def _taught(teacher: StillNetwork, layers: Layers, cached: Path | None, gain: fl
     else:
         colour = resized(frame, round_to_units(*frame.shape[2:]))
         coefficients = teacher.coefficients(colour, teacher.backbone(colour))
-    image = (frame + gain * edit_of(coefficients, frame))[0].permute(1, 2, 0).cpu().numpy() * 255
+    image = frame + gain * edit_of(coefficients, frame)
+    solid = _solid(layers).to(frame) if "normal" in layers else solid_of(coefficients, frame)
+    target, hud = _tensor(layers.get("target", layers["input"])).to(frame), frame.new_zeros(())
+    if "hud" in layers:
+        hud = (_tensor(layers["hud"]).to(frame) * 255 / 127).clamp(max=1)
     if {"normal", "target"} <= layers.keys():  # the sky and the HUD are known exactly
-        length = np.linalg.norm(layers["normal"] / np.float32(127.5) - 1, axis=-1, keepdims=True)
-        known = np.maximum(1 - 2 * length, layers.get("hud", 0) / np.float32(127)).clip(0, 1)
-        image += known * (layers["target"] - image)
-    return np.round(image.clip(0, 255)).astype(np.uint8)
+        length = (_tensor(layers["normal"]).to(frame) * 2 - 1).norm(dim=1, keepdim=True)
+        image = image.lerp(target, torch.maximum(1 - 2 * length, hud))
+    image = with_lamplight(frame, image, solid).lerp(target, hud)
+    return (image[0].permute(1, 2, 0).clamp(0, 1) * 255).round().byte().contiguous().cpu().numpy()
 
 
 def _photographs(pairs: PairSet, count: int) -> Iterator[tuple[str, Layers]]:
@@ -248,7 +283,7 @@ def distil(
         teacher = _load(source if isinstance(source, Path) else trained)
     else:
         torch.manual_seed(source.seed)
-        teacher = StillNetwork(source.backbone, "\n".join(pairs.credits))
+        teacher = StillNetwork(source.backbone, "\n".join(pairs.credits), gain)
     settings = pairs.settings | {"gain": gain}
     settings["teacher"] = asdict(source) if isinstance(source, TeacherRecipe) else given
     taught = PairSet(folder, settings, pairs.sources)
