@@ -1,4 +1,4 @@
-"""The folder in which an unfinished job is kept. docs/scaling.md has the format.
+"""The folder in which an unfinished job is kept. docs/storage.md has the format.
 
 The fields of `Cursor`, `Segment` and `SegmentTask` are part of that format.
 """

@@ -1,6 +1,6 @@
 """Choosing the codec and pixel format that keep the most of a video, and encoding with them.
 
-Frames are encoded in segments that can be joined into one stream. docs/scaling.md has their format.
+Frames are encoded in segments that can be joined into one stream. docs/storage.md has their format.
 """
 
 import contextlib
