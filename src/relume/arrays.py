@@ -4,6 +4,7 @@ With the array API, and the few steps here that it lacks or would copy for, one 
 per-pixel work runs on either.
 """
 
+import sys
 from typing import Any, TypeAlias
 
 import array_api_compat
@@ -22,7 +23,8 @@ WHITES = {"uint8": 255, "uint16": 65535, "float32": 1}  # of each type that a fr
 
 
 def is_tensor(value: object) -> bool:
-    return bool(array_api_compat.is_torch_array(value))
+    # A program may bar PyTorch by setting this entry to None, which the library does not expect.
+    return sys.modules.get("torch") is not None and array_api_compat.is_torch_array(value)
 
 
 def namespace(image: AnyArray) -> Any:

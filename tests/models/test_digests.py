@@ -8,6 +8,7 @@ import relume
 DIGESTS = {
     "default-4": "f61a6b88f9ec779883b278d74ea241a9e6cb5803f1d6f300f748b4d7ce32aad9",
     "fast-1": "2f5bade233b05b86ae5d89bf90929f9042fb86da8cadc1a0016e39d8f9af77f0",
+    "still-1": "0c331cc85269c1eadf3748538ba9a1e8a5c5d8472a66223554f9aee44c2e563f",
     "upscaler-1": "90b05d363c744d3cd453409af72d72a5045d2dd20ab89c698d488bdbcf6c846f",
 }
 FIXTURE_DIGESTS = {

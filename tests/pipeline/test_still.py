@@ -24,6 +24,7 @@ from relume.models import store
 from relume.models.registry import open_container
 from relume.models.report import describe
 from relume.models.still.model import PATCH, UNIT, WORKING_LINES, working_size
+from relume.studio.preview import Models
 
 STORED = FIXTURES / "still-v1"
 FRAME = scenery(150, 100) / np.float32(255) * 0.75  # so that nothing in it glows
@@ -58,23 +59,27 @@ def stored(tmp_path, monkeypatch):
 
 def test_a_stored_model_draws_what_it_drew(stored):
     model = relume.load_model(stored)
-    assert (model.name, model.gain) == ("teacher", 1)
-    assert model.digest() == "96c14abd051fc9a413ad56d1b3b9fdc9592209d8e9668f809df897a3a0cd684e"
+    assert (model.name, model.gain) == ("teacher", 2)
+    assert model.digest() == "8860e9f267ce02a05041803207659b673afe373ea8c65d01003eb70429268ac6"
     want = np.load(STORED / "edit.npy")
     assert abs(want).mean() > 0.005
     np.testing.assert_allclose(edit(Renderer(stored, threads=1), LAMP)[::5, ::5], want, atol=1e-4)
 
 
-def test_the_edit_is_the_networks_at_the_frames_size_times_the_gain(model, renderer, tmp_path):
+def test_the_networks_edit_is_deepened_by_the_files_gain_at_the_frames_size(model, tmp_path):
     network, colour = relume.to_module(model), torch.tensor(FRAME).permute(2, 0, 1)[None]
     seen = still.resized(colour, (UNIT, 2 * UNIT))
-    want = still.edit_of(network.coefficients(seen, network.backbone(seen)), colour)
-    want = want[0].permute(1, 2, 0).detach().numpy()
+    raw = still.edit_of(network.coefficients(seen, network.backbone(seen)), colour)
+    want = (still.deepened(colour, raw, 3) - colour)[0].permute(1, 2, 0).detach().numpy()
     assert abs(want).mean() > 0.003
-    np.testing.assert_allclose(edit(renderer), want, atol=1e-5)
-    store.save(replace(model, gain=0.5), path := tmp_path / "half.safetensors")
-    np.testing.assert_allclose(edit(Renderer(path, threads=1)), want / 2, atol=1e-5)
+    store.save(replace(model, gain=3), path := tmp_path / "deep.safetensors")
+    np.testing.assert_allclose(edit(Renderer(path, threads=1)), want, atol=1e-5)
     assert relume.load_model(path).digest() != model.digest()
+
+
+def test_shadow_is_deepened_twice_as_much_as_light_and_never_reaches_black():
+    colour, edits = torch.full((3,), 0.48), torch.tensor([-0.25, 0, 0.25])
+    torch.testing.assert_close(still.deepened(colour, edits, 2), torch.tensor([0.105, 0.48, 0.73]))
 
 
 def test_a_lamp_lights_its_surroundings_in_its_colour_and_the_sky_does_not():
@@ -262,3 +267,11 @@ def test_inspect_runs_without_the_extra(stored):
         [sys.executable, "-c", program, "inspect", stored], capture_output=True, text=True
     )
     assert "for stills" in run.stdout and "GMAC" in run.stdout, run.stderr
+
+
+def test_the_shipped_model_loads_and_the_studio_offers_it_only_with_its_extra(monkeypatch):
+    model = relume.load_model("still")
+    assert (model.name, model.backbone) == ("still-1", "facebook/dinov2-small")
+    assert "still" in Models([], {}).loaded
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert list(Models([], {}).loaded) == ["default", "fast"]

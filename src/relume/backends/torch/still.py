@@ -23,6 +23,7 @@ from relume.geometry import Size
 from relume.models.still.model import (
     BACKBONE_TAPS,
     COEFFICIENTS,
+    DEFAULT_GAIN,
     HINT_LEVEL,
     PATCH,
     WIDTHS,
@@ -176,6 +177,16 @@ def edit_of(coefficients: Tensor, colour: Tensor) -> Tensor:
     return gain * (colour + _TOE) + 0.02 * added
 
 
+def deepened(colour: Tensor, edit: Tensor, gain: float) -> Tensor:
+    """`colour` with a stronger edit: the factor by which it changes a level is raised to a power.
+
+    For shadow that is `gain`, so it never reaches black. For added light it is half of that, since
+    more would wash the image out.
+    """
+    ratio = (1 + edit / (colour + _TOE)).clamp(min=0.1)
+    return (colour + _TOE) * ratio ** torch.where(ratio < 1, gain, gain / 2) - _TOE
+
+
 def solid_of(coefficients: Tensor, colour: Tensor) -> Tensor:
     """[B, 1, H, W]: how likely each pixel of `colour` is a surface, and not sky or HUD."""
     return resized(coefficients[:, COEFFICIENTS:].contiguous(), colour.shape[2:]).sigmoid()
@@ -237,7 +248,7 @@ def with_lamplight(frame: Tensor, edited: Tensor, solid: Tensor) -> Tensor:
 class StillNetwork(nn.Module):
     """From images of any size to their edits, [B, 3, H, W]."""
 
-    def __init__(self, backbone: str, credits: str, gain: float = 1.0) -> None:
+    def __init__(self, backbone: str, credits: str, gain: float = DEFAULT_GAIN) -> None:
         """`backbone` is a DINOv2 model: a Hugging Face name or a folder."""
         super().__init__()
         self.backbone_name, self.credits, self.gain = backbone, credits, gain
@@ -274,7 +285,7 @@ class StillNetwork(nn.Module):
         width, height = working_size(Size(colour.shape[3], colour.shape[2]))
         seen = resized(colour, (height, width))
         coefficients = self.coefficients(seen, self.backbone(seen))
-        edited = colour + self.gain * edit_of(coefficients, colour)
+        edited = deepened(colour, edit_of(coefficients, colour), self.gain)
         return with_lamplight(colour, edited, solid_of(coefficients, colour)) - colour
 
 

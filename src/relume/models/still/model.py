@@ -20,6 +20,7 @@ WIDTHS = (32, 64, 96, 96)  # at 1/4, 1/8, 1/16 and 1/32 of the working size
 HINT_LEVEL = 2  # where the backbone's features come in
 COEFFICIENTS = 9  # of the edit: a gain, a slope and added light, for each of R, G and B
 BACKBONE_TAPS = 4  # evenly spaced layers of DINOv2 that are read
+DEFAULT_GAIN = 2.0  # for a file that states none
 
 _MOST_AREA = 3 * WORKING_LINES**2  # attention's time grows with the square of the tokens
 _MOST_GAIN = 10
@@ -89,7 +90,7 @@ class StillModel(Model):
     backbone: str = field(repr=False)  # a DINOv2 model: a Hugging Face name or a folder
     tensors: Mapping[str, Array] = field(repr=False)  # the head's, float32 or float16
     credits: str = field(default="", repr=False)
-    gain: float = field(default=1.0, repr=False)  # multiplies the edit
+    gain: float = field(default=DEFAULT_GAIN, repr=False)  # how far the head's edit is deepened
 
     def __post_init__(self) -> None:
         if not 0 <= self.gain <= _MOST_GAIN:
@@ -107,7 +108,7 @@ class StillModel(Model):
             backbone=metadata["backbone"],
             tensors=tensors.read(parameter_shapes(_features(tensors.shapes))),
             credits=metadata["credits"],
-            gain=float(metadata.get("gain", 1)),
+            gain=float(metadata.get("gain", DEFAULT_GAIN)),
         )
 
     def metadata(self) -> dict[str, str]:
