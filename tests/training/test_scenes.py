@@ -191,6 +191,7 @@ def test_each_split_has_its_own_furniture(library, kind, held_out):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_rays_meet_what_mitsubas_meet(library, kind):
     kind(scene := Scene(library, np.random.default_rng(3), held_out=False))
     geometry, points = scene.geometry(), pixel_centres(40, 30).reshape(-1, 2)
@@ -239,6 +240,7 @@ def test_what_glows_lights_the_ground_beside_it(library, tracer):
     assert target[0] > 1.3 * target[2]
 
 
+@pytest.mark.slow
 def test_path_tracing_keeps_open_ground_and_darkens_a_crease(library):
     rng = np.random.default_rng(0)
     bare, walled = corner(library, wall=False), corner(library)
@@ -251,6 +253,7 @@ def test_path_tracing_keeps_open_ground_and_darkens_a_crease(library):
     assert image[SKY] == pytest.approx(0.3, rel=0.01)
 
 
+@pytest.mark.slow
 def test_path_tracing_adds_lamps_up_and_lets_a_wall_hide_them(library):
     def ground(scene_views):
         (view,) = scene_views.views

@@ -29,7 +29,9 @@ def backbone(tmp_path_factory):
     return small_judge(tmp_path_factory.mktemp("dino"), "dinov2")
 
 
-def teach(pairs, folder, source, gain=1.0, report=lambda *_: None):
+def teach(pairs, folder, source, gain=2.0, report=lambda *_: None):
+    """A gain of 2 leaves added light as the teacher draws it."""
+
     def progress(label):
         return contextlib.nullcontext(lambda done, _: report(label, done))
 
@@ -58,7 +60,7 @@ def test_a_teacher_learns_the_edit_and_draws_it_on_any_frame(tmp_path, backbone)
 
     write_pictures(tmp_path / "mine" / "input", [frame := scenery(150, 70, 9)])
     teacher, output = taught.folder / "teacher.safetensors", tmp_path / "out"
-    run = relume_command("teach", tmp_path / "mine", "-o", output, "--teacher", teacher, "--gain=2")
+    run = relume_command("teach", tmp_path / "mine", "-o", output, "--teacher", teacher, "--gain=4")
     assert run.returncode == 0, run.stderr
     gain = edit(PairSet.open(output), "shot 00").mean() / (brighter(frame) - frame).mean()
     assert gain == pytest.approx(2, abs=0.5)
@@ -77,7 +79,7 @@ def test_an_interrupted_run_ends_as_an_unbroken_one(tmp_path, backbone):
     with pytest.raises(KeyboardInterrupt):
         teach(pairs, tmp_path / "broken", recipe, report=interrupt)
     with pytest.raises(RelumeError, match="other options"):
-        teach(pairs, tmp_path / "broken", recipe, gain=2.0)
+        teach(pairs, tmp_path / "broken", recipe, gain=3.0)
     resumed = teach(pairs, tmp_path / "broken", recipe, report=lambda *at: seen.append(at))
     assert [done for label, done in seen if label == "Steps"] == [5, 6]
     files = (s.folder / "teacher.safetensors" for s in (whole, resumed))
@@ -99,7 +101,7 @@ def test_the_sky_and_the_hud_keep_their_traced_targets(backbone):
     normal, hud = np.full_like(frame, 128), np.zeros_like(frame)
     normal[16:, :, 1], hud[48:] = 0, 200
     layers = {"input": frame, "target": frame, "normal": normal, "hud": hud}
-    change = distillation._taught(teacher, layers, None, 1.0) - frame.astype(int)
+    change = distillation._taught(teacher, layers, None, 2.0) - frame.astype(int)
     assert abs(change[:16]).max() <= 1
     assert not change[48:].any()
     assert change[16:48].mean() > 10
@@ -113,15 +115,15 @@ def test_a_lamp_lights_the_taught_target_but_a_bright_sky_does_not(backbone):
     normal = np.full_like(frame, 128)
     normal[16:, :, 1] = 0
     layers = {"input": frame, "target": frame, "normal": normal, "hud": hud}
-    assert np.array_equal(distillation._taught(teacher, layers, None, 1.0), frame)
+    assert np.array_equal(distillation._taught(teacher, layers, None, 2.0), frame)
     normal[:16, :, 1] = 0  # which makes it a surface
-    change = distillation._taught(teacher, layers, None, 1.0) - frame.astype(int)
+    change = distillation._taught(teacher, layers, None, 2.0) - frame.astype(int)
     assert not change[:24].any()
     assert change[24:32].mean() > 5
 
 
 @pytest.mark.slow
-def test_a_teacher_learns_what_is_solid_and_keeps_its_gain(tmp_path, backbone):
+def test_a_teacher_learns_what_is_solid_and_stores_a_gain_of_its_own(tmp_path, backbone):
     frame, normal = scenery(96, 96), np.full((96, 96, 3), 128, np.uint8)
     frame[:40], normal[40:, :, 1] = (90, 140, 250), 0
     for layer, image in {"input": frame, "target": frame, "normal": normal}.items():
@@ -131,7 +133,7 @@ def test_a_teacher_learns_what_is_solid_and_keeps_its_gain(tmp_path, backbone):
     colour = distillation._tensor(frame)
     solid = solid_of(teacher.coefficients(colour, teacher.backbone(colour)), colour)[0, 0]
     assert solid[:32].mean() < 0.3 < 0.7 < solid[48:].mean()
-    assert teacher.gain == 1.3
+    assert teacher.gain == 2.2
 
 
 def test_the_edit_steps_at_the_pictures_edge_and_not_at_the_coefficients():

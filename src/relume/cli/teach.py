@@ -16,7 +16,7 @@ def teach(
     *,
     output: options.Output,
     teacher: Annotated[Path | None, Parameter(show_default=False)] = None,
-    gain: Annotated[float, Parameter(validator=validators.Number(gt=0, lte=4))] = 1.7,
+    gain: Annotated[float, Parameter(validator=validators.Number(gt=0, lte=4))] = 2.8,
     steps: options.Count = 2200,
     seed: options.Seed = 0,
     backbone: str = "facebook/dinov2-small",
@@ -29,7 +29,7 @@ def teach(
         pairs: A folder made by `relume pairs`, or your own. With --teacher it needs only input/.
         output: The new set's folder, for `relume train`. The teacher goes into it too.
         teacher: A teacher that is trained already.
-        gain: The targets hold this many times the teacher's edit. A new teacher's file keeps it.
+        gain: The targets hold the teacher's shadows to this power, and its added light to half it.
         steps: Of the teacher's training.
         seed: Decides its first weights and every batch.
         backbone: The DINOv2 model that it reads: a Hugging Face name or a folder.

@@ -187,7 +187,7 @@ _DEFAULT = RendererRecipe(
     guides=0.1,
     grid=0.02,
     energy=0.5,
-    sizes=4.0,
+    sizes=8.0,
 )
 _TUNE = replace(
     _DEFAULT, layout=None, start="default", steps=1000, batch=4, crop=192, learning_rate=5e-4

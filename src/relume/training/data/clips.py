@@ -1,4 +1,4 @@
-"""Clip sets on disk, for the upscaler. docs/upscaler-evaluation.md describes the format."""
+"""Clip sets on disk, for the upscaler. docs/storage.md describes the format."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

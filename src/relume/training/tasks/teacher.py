@@ -22,6 +22,7 @@ from relume.arrays import Array
 from relume.backends.torch.still import (
     Convolution,
     StillNetwork,
+    deepened,
     edit_of,
     resized,
     solid_of,
@@ -43,6 +44,7 @@ from relume.training.trainer import Optimize, StepResult, Task, train
 Progress = Callable[[int, int], None]
 
 _BATCH, _CROP = 8, 3 * UNIT
+_STORED_GAIN = 2.2  # for rendering with the teacher. Targets get more, which a student loses again
 _PHOTO_SHARE = 16  # traced pairs to each crop of a photograph
 _KEPT = ("normal", "occlusion", "hud", "motion", "input")  # the input last: it marks a whole pair
 # Of each cached array: its values along one of the backbone's patches.
@@ -210,7 +212,7 @@ def _taught(teacher: StillNetwork, layers: Layers, cached: Path | None, gain: fl
     else:
         colour = resized(frame, round_to_units(*frame.shape[2:]))
         coefficients = teacher.coefficients(colour, teacher.backbone(colour))
-    image = frame + gain * edit_of(coefficients, frame)
+    image = deepened(frame, edit_of(coefficients, frame), gain)
     solid = _solid(layers).to(frame) if "normal" in layers else solid_of(coefficients, frame)
     target, hud = _tensor(layers.get("target", layers["input"])).to(frame), frame.new_zeros(())
     if "hud" in layers:
@@ -238,7 +240,7 @@ def _copy(source: Path, taught: PairSet, split: str, layer: str) -> None:
 def write_taught(
     teacher: StillNetwork, cache: FeatureCache, taught: PairSet, gain: float, progress: Progress
 ) -> None:
-    """Every training input, and crops of the photographs, with `gain` times the teacher's edit.
+    """Every training input, and crops of the photographs, with the teacher's edit at `gain`.
 
     Held-out pairs keep their own targets.
     """
@@ -283,7 +285,7 @@ def distil(
         teacher = _load(source if isinstance(source, Path) else trained)
     else:
         torch.manual_seed(source.seed)
-        teacher = StillNetwork(source.backbone, "\n".join(pairs.credits), gain)
+        teacher = StillNetwork(source.backbone, "\n".join(pairs.credits), _STORED_GAIN)
     settings = pairs.settings | {"gain": gain}
     settings["teacher"] = asdict(source) if isinstance(source, TeacherRecipe) else given
     taught = PairSet(folder, settings, pairs.sources)
