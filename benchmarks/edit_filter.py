@@ -1,4 +1,4 @@
-"""Measures the filters of docs/controls.md: how well each restores a shrunken traced edit."""
+"""Measures the filters of docs/performance.md: how well each restores a shrunken traced edit."""
 
 import argparse
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Makes the figures of exact precision in docs/controls.md."""
+"""Makes the figures of exact precision in docs/performance.md."""
 
 import time
 

@@ -1,4 +1,4 @@
-"""Makes the load times of docs/weights.md: a DLL of the real size, against hashing that file."""
+"""Times loading a stand-in for NVIDIA's DLL, for docs/performance.md."""
 
 import logging
 import sys

@@ -1,4 +1,4 @@
-"""Measures the memory figures of docs/formats.md, and prints them."""
+"""Measures the memory figures of docs/performance.md, and prints them."""
 
 import tempfile
 from pathlib import Path

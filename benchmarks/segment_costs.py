@@ -1,4 +1,4 @@
-"""What each step of a cluster's video job costs, for the sums in docs/scaling.md.
+"""What each step of a cluster's video job costs, for the sums in docs/performance.md.
 
 Times are this process's CPU time, on one thread of the network.
 """

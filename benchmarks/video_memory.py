@@ -1,4 +1,4 @@
-"""Measures the memory figures of docs/video.md: a clip, and one ten times as long."""
+"""Measures the memory figures of docs/performance.md: a clip, and one ten times as long."""
 
 import tempfile
 from pathlib import Path

@@ -9,7 +9,7 @@ from relume.backends.torch.device import using_threads
 from relume.backends.torch.renderer import BlockModule, Network
 from relume.models.renderer.layout import NVIDIA_31, Layout, Level
 from relume.training import fused
-from relume.training.fused import _halves, native
+from relume.training.fused import _renderer_backward, native
 
 LAYOUT = Layout((Level(32, 2), Level(96, 2)), Level(64, 1), patch=2)
 SETS = [option.name for option in _kernels.usable_instruction_sets()]
@@ -66,4 +66,4 @@ def test_wrong_shapes_never_reach_the_kernels():
     x = np.zeros((1, 4, 4, 64), np.float32)
     narrow = [np.zeros(shape, np.float32) for shape in ((4, 32, 32), (1, 128, 32), 32)]
     with pytest.raises(ValueError, match="inner matrix"):
-        _halves.run("portable", x, x.copy(), narrow, 0, 0, 0, 1, None, [], [])
+        _renderer_backward.run("portable", x, x.copy(), narrow, 0, 0, 0, 1, None, [], [])

@@ -92,7 +92,7 @@ void run(std::string_view set, const Input& x, const Output& result,
 }  // namespace
 }  // namespace relume::renderer_backward
 
-NB_MODULE(_halves, module) {
+NB_MODULE(_renderer_backward, module) {
   using namespace relume;
   using namespace nb::literals;
   module.def("run", renderer_backward::run, "set"_a, "x"_a, "result"_a.noconvert(), "parameters"_a,

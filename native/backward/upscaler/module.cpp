@@ -17,7 +17,7 @@ void bind(nb::module_& module, const char* name, void (*operation)(const Call&, 
 }  // namespace
 }  // namespace relume::upscaler_backward
 
-NB_MODULE(_operations, module) {
+NB_MODULE(_upscaler_backward, module) {
   using namespace relume::upscaler_backward;
   bind(module, "activate", activate);
   bind(module, "attend", attend);

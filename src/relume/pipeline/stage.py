@@ -33,7 +33,7 @@ class StageInputs:
 
 
 class StageState(NamedTuple):
-    """A stage's temporal state, under the keys of a job's history file (docs/scaling.md).
+    """A stage's temporal state, under the keys of a job's history file (docs/storage.md).
 
     No two kinds of stage share a key, so the states of a job's stages can be merged into one, and
     each stage be given the whole of it back.

@@ -14,7 +14,7 @@ from relume.backends.torch.renderer import BlockModule
 from relume.backends.torch.upscaler_ops import Operations
 from relume.models.renderer.layout import HEAD_WIDTH
 from relume.models.renderer.plan import SHIFTS
-from relume.training.fused import _halves, _operations
+from relume.training.fused import _renderer_backward, _upscaler_backward
 
 # The renderer's dense blocks, each as two halves: the FFN, and attention.
 
@@ -44,7 +44,9 @@ def _run(
 
     def work(part: int) -> None:
         out, own = result.numpy(), [total[part].numpy() for total in sums]
-        _halves.run(name, image, out, packed, *shift, part, parts, pulled, transposed, own)
+        _renderer_backward.run(
+            name, image, out, packed, *shift, part, parts, pulled, transposed, own
+        )
 
     with ThreadPoolExecutor(parts) as threads:
         others = threads.map(work, range(1, parts))
@@ -117,11 +119,13 @@ _kernel: Callable[..., Tensor] = _Kernel.apply
 
 
 def _activate(z: Tensor) -> Tensor:
-    return _kernel(_Call(_operations.activate, z.shape), z)
+    return _kernel(_Call(_upscaler_backward.activate, z.shape), z)
 
 
 def _attend(queries: Tensor, values: Tensor, table: Tensor, shifts: tuple[int, int]) -> Tensor:
-    return _kernel(_Call(_operations.attend, values.shape, 3, shifts), queries, values, table)
+    return _kernel(
+        _Call(_upscaler_backward.attend, values.shape, 3, shifts), queries, values, table
+    )
 
 
 def _gaussian(values: Tensor, exponents: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -131,7 +135,7 @@ def _gaussian(values: Tensor, exponents: Tensor, x: Tensor, y: Tensor) -> tuple[
 
     batch, count = values.shape[:2]
     taps = torch.cat([F.pad(exponents, (0, 0, 0, 0, 0, 1)), values], 1).permute(0, 2, 3, 1)
-    call = _Call(_operations.gaussian, (batch, count + 1, y.shape[1], x.shape[1]))
+    call = _Call(_upscaler_backward.gaussian, (batch, count + 1, y.shape[1], x.shape[1]))
     result = _kernel(call, F.pad(taps, (0, _TAP - 4 - count)), first_taps(x), first_taps(y))
     filtered, total = result.split([count, 1], 1)
     return filtered, total
@@ -139,13 +143,15 @@ def _gaussian(values: Tensor, exponents: Tensor, x: Tensor, y: Tensor) -> tuple[
 
 def _catmull_rom(image: Tensor, at: Tensor) -> Tensor:
     pixels = torch.stack([*image.unbind(1), torch.zeros_like(image[:, 0])], 3)
-    return _kernel(_Call(_operations.catmull_rom, image.shape), pixels, at)
+    return _kernel(_Call(_upscaler_backward.catmull_rom, image.shape), pixels, at)
 
 
 def _reduce(image: Tensor) -> Tensor:
     for _ in range(2):
         batch, channels, height, width = image.shape
-        image = _kernel(_Call(_operations.reduce, (batch, channels, width // 3 * 2, height)), image)
+        image = _kernel(
+            _Call(_upscaler_backward.reduce, (batch, channels, width // 3 * 2, height)), image
+        )
     return image
 
 
