@@ -1,4 +1,4 @@
-"""Times loading a stand-in for NVIDIA's DLL, for docs/performance.md."""
+"""Makes the load times of docs/performance.md: a DLL of the real size, against hashing it."""
 
 import logging
 import sys
