@@ -12,16 +12,15 @@ from relume.training.config import RECIPES
 from relume.training.evaluation.baselines import best_filter
 from relume.training.evaluation.metrics import grid, psnr
 
-SIDE = 160
-
 
 def held_out(name):
-    """The middle of the first view of each held-out scene, which are stored side by side."""
+    """Square views of held-out scenes, which are stored side by side."""
     strips = (np.asarray(Image.open(FIXTURES / f"{name}-{s}.png")) for s in ("input", "target"))
-    return [np.array(np.hsplit(s, s.shape[1] // SIDE)) / np.float32(255) for s in strips]
+    return [np.array(np.hsplit(s, s.shape[1] // len(s))) / np.float32(255) for s in strips]
 
 
-FRAMES, TARGETS = held_out("held-out-2")
+FRAMES, TARGETS = held_out("held-out-3")
+SIDE = len(FRAMES[0])
 
 
 def render(model="default", frames=FRAMES, **controls):
@@ -46,16 +45,25 @@ def test_each_has_the_layout_of_its_recipe(name):
     assert relume.load_model(name).layout == RECIPES[name].layout
 
 
-@pytest.mark.parametrize(("model", "margin"), [("default-4", 1.0), ("fast-1", 0.5)])
-def test_each_beats_the_best_filter_on_its_own_kind_of_pairs(isa, model, margin):
-    filtered = map(best_filter(list(zip(FRAMES, TARGETS, strict=True))), FRAMES)
-    assert score(render(model), TARGETS) > score(filtered, TARGETS) + margin
+@pytest.mark.parametrize(
+    ("model", "pairs", "margin"),
+    [
+        ("default-4", "held-out-2", 1.0),
+        ("fast-1", "held-out-2", 0.5),
+        ("default-5", "held-out-3", 0.2),
+    ],
+)
+def test_each_beats_the_best_filter_on_its_own_kind_of_pairs(isa, model, pairs, margin):
+    frames, targets = held_out(pairs)
+    filtered = map(best_filter(list(zip(frames, targets, strict=True))), frames)
+    assert score(render(model, frames), targets) > score(filtered, targets) + margin
 
 
 def test_its_edit_shows_little_grid():
     assert np.mean(list(map(grid, FRAMES, render()))) < 1.2
 
 
+@pytest.mark.slow
 def test_it_draws_the_same_in_a_large_frame():
     renderer, margins = relume.Renderer(), [(2 * SIDE, 2 * SIDE)] * 2 + [(0, 0)]
     middle = slice(2 * SIDE, 3 * SIDE)
@@ -67,6 +75,7 @@ def test_it_draws_the_same_in_a_large_frame():
 
 @pytest.mark.parametrize("model", ["default", "fast"])
 @pytest.mark.parametrize(("control", "other"), [("tone", "structure"), ("structure", "tone")])
+@pytest.mark.slow
 def test_each_slider_acts_steadily(model, control, other):
     distances = [
         score(render(model, **{control: value, other: 0}), FRAMES) for value in (0, 0.33, 0.67, 1)
@@ -76,6 +85,7 @@ def test_each_slider_acts_steadily(model, control, other):
 
 
 @pytest.mark.parametrize("model", ["default", "fast"])
+@pytest.mark.slow
 def test_a_still_clip_neither_flickers_nor_drifts(model):
     still, clips = np.zeros((SIDE, SIDE, 2), np.float32), []
     for frame in FRAMES:

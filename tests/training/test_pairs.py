@@ -198,3 +198,10 @@ def test_linear_floats_are_not_taken_for_levels(tmp_path):
     cv2.imwrite(tmp_path / "light.hdr", np.full((4, 4, 3), 0.5, np.float32))
     with pytest.raises(RelumeError, match="holds floats"):
         read_image(tmp_path / "light.hdr")
+
+
+@pytest.mark.parametrize("suffix", [".ppm", ".dds"])
+def test_formats_that_only_pillow_reads_still_train(tmp_path, suffix):
+    pixels = np.random.default_rng(0).integers(256, size=(8, 12, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(path := tmp_path / f"shot{suffix}")
+    assert np.array_equal(read_image(path), pixels)

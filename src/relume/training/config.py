@@ -174,8 +174,8 @@ LAYOUTS = {
 _DEFAULT = RendererRecipe(
     layout=LAYOUTS["default"],
     steps=30_000,
-    batch=6,
-    crop=256,
+    batch=8,
+    crop=192,
     large_batch=0,
     learning_rate=1.2e-3,
     blend_scale=0.9,
@@ -187,11 +187,10 @@ _DEFAULT = RendererRecipe(
     guides=0.1,
     grid=0.02,
     energy=0.5,
-    sizes=8.0,
+    lamps=0.3,
+    sizes=4.0,
 )
-_TUNE = replace(
-    _DEFAULT, layout=None, start="default", steps=1000, batch=4, crop=192, learning_rate=5e-4
-)
+_TUNE = replace(_DEFAULT, layout=None, start="default", steps=1000, batch=4, learning_rate=5e-4)
 RECIPES = {
     "default": _DEFAULT,
     "fast": replace(
