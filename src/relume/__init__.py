@@ -7,8 +7,7 @@ from relume.jobs.api import Result, render_file, upscale_file
 from relume.models.base import Model
 from relume.models.registry import load_model
 from relume.pipeline.blocks import block_outputs
-from relume.pipeline.controls import Controls
-from relume.pipeline.presets import load_preset, save_preset
+from relume.pipeline.controls import Controls, load_preset, save_preset
 from relume.pipeline.renderer import Renderer
 from relume.pipeline.upscaler import Upscaler
 

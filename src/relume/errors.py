@@ -1,6 +1,7 @@
 """The errors that a user can cause, and the import of optional libraries."""
 
 import importlib.util
+from collections.abc import Iterable
 
 
 class RelumeError(Exception):
@@ -29,3 +30,12 @@ def first_line(error: BaseException) -> str:
     """Enough of another library's error to show in one of our messages."""
     line = str(error).strip().partition("\n")[0]
     return line if isinstance(error, RelumeError) else f"{type(error).__name__}: {line[:300]}"
+
+
+def nearest(word: str, choices: Iterable[str], kind: str) -> str:
+    """A sentence that suggests the nearest choice, or lists them all."""
+    import difflib
+
+    names = list(choices)
+    close = difflib.get_close_matches(word, names, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"The {kind} are {', '.join(names)}."

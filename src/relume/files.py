@@ -1,11 +1,14 @@
-"""Opening inputs, and writing files so that a partial one never has the final name."""
+"""Opening inputs, and writing files and caches so that a partial one never has the final name."""
 
+import codecs
 import contextlib
+import hashlib
 import os
 import secrets
+import shutil
 import sys
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -115,3 +118,43 @@ def atomic_write(
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def read_text(path: Path, most_bytes: int = 1 << 14, kind: str = "a few lines of TOML") -> str:
+    """A settings file, as any editor saves it. A foreign code page spoils only non-ASCII text."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(most_bytes + 1)
+    except OSError as error:
+        raise RelumeError(f"{error.strerror}. Check the file's permissions.") from error
+    if len(data) > most_bytes:
+        raise RelumeError(f"It is over {most_bytes:,} bytes. It should be {kind}.")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+
+
+def cached(name: str, key: object, make: Callable[[Path], None]) -> Path:
+    """The folder that `make` fills, once for each `repr(key)`. Other processes wait for it."""
+    import filelock
+
+    root = Path(os.environ.get("RELUME_CACHE") or Path.home() / ".cache" / "relume").absolute()
+    folder = root / f"{name}-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}"
+    if folder.is_dir():
+        return folder
+    partial = folder.with_suffix(".partial")
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(folder.with_suffix(".lock")):
+            if not folder.is_dir():
+                partial.mkdir(exist_ok=True)
+                try:
+                    make(partial)
+                    partial.rename(folder)
+                finally:
+                    shutil.rmtree(partial, ignore_errors=True)
+    except OSError as error:
+        raise RelumeError(
+            f"Cannot fill the cache {folder}: {error.strerror or error}. Check its permissions and "
+            "free space, or set RELUME_CACHE to another folder."
+        ) from error
+    return folder

@@ -11,6 +11,9 @@ class Size(NamedTuple):
     def area(self) -> int:
         return self.width * self.height
 
+    def scaled(self, factor: float) -> "Size":
+        return Size(round(self.width * factor), round(self.height * factor))
+
     def __str__(self) -> str:
         return f"{self.width}x{self.height}"
 

@@ -1,4 +1,4 @@
-"""What this machine has: cores, free memory and GPUs."""
+"""What this machine has: packages, cores, memory and GPUs."""
 
 import contextlib
 import math
@@ -11,6 +11,15 @@ from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 
 from relume.limits import MAX_THREADS
+
+
+def package_version(package: str) -> str | None:
+    import importlib.metadata  # too slow to load for every command
+
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 def _words(path: Path) -> list[str]:
@@ -119,3 +128,17 @@ def find_gpu() -> str | None:
 
     apis = {"cuda": torch.cuda, "xpu": torch.xpu, "mps": torch.backends.mps}
     return next((name for name, api in apis.items() if api.is_available()), None)
+
+
+# The allocator's settings for long jobs that make and drop large arrays.
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def keep_freed_memory() -> None:
+    """Otherwise glibc unmaps every large array, and the next one faults its pages in again."""
+    import ctypes
+
+    if platform.libc_ver()[0] == "glibc":
+        for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(option, 2**31 - 1)

@@ -12,8 +12,8 @@ from support import relume_command, small_model
 from relume import RelumeError, create_engine, system
 from relume.backends import select
 from relume.backends.torch import device
-from relume.cli import doctor
-from relume.cli.doctor import doctor as doctor_command
+from relume.cli import diagnostics
+from relume.cli.diagnostics import doctor as doctor_command
 
 MODEL = small_model()
 linux = pytest.mark.skipif(sys.platform != "linux", reason="it lays out Linux's device files")
@@ -153,5 +153,5 @@ def test_doctor_tells_of_an_engine_that_draws_wrongly(monkeypatch, capsys):
 )
 def test_doctors_advice(monkeypatch, machine, files, version, gpu, advice):
     machine(files, version)
-    monkeypatch.setattr(doctor, "is_installed", lambda name: name != "triton")
-    assert advice in " ".join(doctor._advice(gpu))
+    monkeypatch.setattr(diagnostics, "is_installed", lambda name: name != "triton")
+    assert advice in " ".join(diagnostics._advice(gpu))

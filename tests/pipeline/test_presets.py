@@ -11,7 +11,7 @@ from support import FIXTURES, scenery
 from relume import Controls, RelumeError, Renderer, load_preset, save_preset
 from relume.cli import app
 from relume.cli.render import ControlFlags
-from relume.pipeline.presets import PRESETS, from_toml, to_toml
+from relume.pipeline.controls import PRESETS, from_toml, to_toml
 
 STORED = FIXTURES / "preset-v1.toml"
 EVERY_CONTROL = Controls(

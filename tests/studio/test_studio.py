@@ -22,7 +22,7 @@ from support import relume_command, scenery
 import relume
 from relume.cli import app
 from relume.geometry import Size
-from relume.studio import masks
+from relume.studio import library
 from relume.studio.schemas import Stroke
 
 pytestmark = pytest.mark.xdist_group("studio")
@@ -320,7 +320,7 @@ def test_any_stroke_is_painted_or_refused(key, value, points):
         stroke = Stroke.parse(json.dumps(STROKE | {"points": points} | {key: value}))
     except relume.RelumeError:
         return
-    assert masks.painted(np.full((8, 8, 3), 255, np.uint8), stroke).shape == (8, 8, 3)
+    assert library.painted(np.full((8, 8, 3), 255, np.uint8), stroke).shape == (8, 8, 3)
 
 
 def stroke(**changes):
@@ -329,19 +329,19 @@ def stroke(**changes):
 
 def test_a_stroke_has_its_radius_softness_and_channels():
     white = np.full((40, 80, 3), 255, np.uint8)
-    column = masks.painted(white.copy(), stroke(points=[[20.5, 20.5], [60.5, 20.5]]))[:, 40, 0]
+    column = library.painted(white.copy(), stroke(points=[[20.5, 20.5], [60.5, 20.5]]))[:, 40, 0]
     assert (column[15:26] == 0).all() and (column[:10] == 255).all() and (column[31:] == 255).all()
     assert (np.diff(column[25:32].astype(int)) > 0).all()
-    half = masks.painted(white.copy(), stroke(channels="tone", opacity=0.5))
+    half = library.painted(white.copy(), stroke(channels="tone", opacity=0.5))
     assert half[20, 40].tolist() == [255, 128, 255]
-    assert masks.painted(half, stroke(protects=False))[20, 40].tolist() == [255, 255, 255]
-    outside = masks.painted(white.copy(), stroke(points=[[-3, 20]], softness=0))
+    assert library.painted(half, stroke(protects=False))[20, 40].tolist() == [255, 255, 255]
+    outside = library.painted(white.copy(), stroke(points=[[-3, 20]], softness=0))
     assert (outside[20, :5] == 0).all() and (outside[:, 8:] == 255).all()
 
 
 def test_undo_goes_back_a_stated_way_and_forgets_the_rest(tmp_path, monkeypatch):
-    monkeypatch.setattr(masks, "UNDO_STEPS", 3)
-    mask, states = masks.Mask(tmp_path, Size(80, 40)), []
+    monkeypatch.setattr(library, "UNDO_STEPS", 3)
+    mask, states = library.Mask(tmp_path, Size(80, 40)), []
     for x in range(5):
         mask.paint(stroke(points=[[15 * x, 20]]))
         states.append(pixels_of(mask.path))
@@ -349,7 +349,7 @@ def test_undo_goes_back_a_stated_way_and_forgets_the_rest(tmp_path, monkeypatch)
         mask.step(-1)
     assert np.array_equal(pixels_of(mask.path), states[1]) and len(list(tmp_path.iterdir())) == 4
     mask.step(1)
-    mask.invert(masks.CHANNELS["all"])
+    mask.invert(library.CHANNELS["all"])
     assert np.array_equal(pixels_of(mask.path), 255 - states[2]) and not mask.describe()["canRedo"]
     mask.clear()
     assert mask.path is None

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from support import FIXTURES
 
 from relume import RelumeError
+from relume.files import cached
 from relume.training.scenes import exteriors, freedoom, interiors, native, path_tracer, records
-from relume.training.scenes.cache import cached
 from relume.training.scenes.geometry import pixel_centres, radiance
 from relume.training.scenes.library import Library
 from relume.training.scenes.pack import Pack, Sources, cached_pack, make_pack

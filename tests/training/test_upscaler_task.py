@@ -19,7 +19,7 @@ from relume.backends.torch.device import using_threads
 from relume.backends.torch.engine import TorchUpscalerEngine
 from relume.backends.torch.upscaler import step as upscale
 from relume.backends.torch.upscaler_ops import PLAIN, bilinear, centres
-from relume.cli.train import train as train_command
+from relume.cli.training import train as train_command
 from relume.models.registry import as_upscaler
 from relume.models.upscaler.layout import Layout
 from relume.models.upscaler.model import stand_in

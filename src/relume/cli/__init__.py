@@ -8,21 +8,15 @@ import sys
 
 from cyclopts import App, CycloptsError, Parameter
 
-from relume.cli import bench, doctor, eval, models, pairs, render, studio, teach, train
+from relume.cli import diagnostics, models, render, studio, training
 from relume.cli.console import say, show_warnings
 from relume.errors import RelumeError
-
-
-def _version() -> str:
-    import importlib.metadata  # a twentieth of a small picture's time
-
-    return importlib.metadata.version("relume")
-
+from relume.system import package_version
 
 app = App(
     name="relume",
     help="Give game frames and renders richer light and materials.",
-    version=_version,
+    version=lambda: package_version("relume") or "unknown",
     default_parameter=Parameter(negative=(), show_default=True),
     result_action="return_none",
     suppress_keyboard_interrupt=False,
@@ -32,12 +26,12 @@ app.command(render.upscale, sort_key=0)
 app.command(studio.studio, sort_key=0)
 app.command(models.inspect, sort_key=1)
 app.command(models.convert, sort_key=2)
-app.command(bench.bench, sort_key=3)
-app.command(doctor.doctor, sort_key=3)
-app.command(pairs.pairs, sort_key=4)
-app.command(teach.teach, sort_key=5)
-app.command(train.train, sort_key=5)
-app.command(eval.eval, sort_key=6)
+app.command(diagnostics.bench, sort_key=3)
+app.command(diagnostics.doctor, sort_key=3)
+app.command(training.pairs, sort_key=4)
+app.command(training.teach, sort_key=5)
+app.command(training.train, sort_key=5)
+app.command(training.eval, sort_key=6)
 
 
 def main() -> int:

@@ -10,8 +10,7 @@ from cyclopts import Parameter
 
 from relume.cli import console, options
 from relume.jobs.api import Result, render_file, upscale_file
-from relume.pipeline.controls import Controls, EditFilter, MaskBlend, Rect, Scale
-from relume.pipeline.presets import load_preset
+from relume.pipeline.controls import Controls, EditFilter, MaskBlend, Rect, Scale, load_preset
 
 _Quiet = Parameter(show_default=False)
 

@@ -29,7 +29,6 @@ from relume.media.sequence import Pattern
 from relume.media.video import codecs
 from relume.models.registry import ModelSource
 from relume.pipeline.controls import Controls, Scale
-from relume.pipeline.upscaler import checked_factor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,7 +163,7 @@ def render_file(
     stages: list[StageSpec] = [RenderSpec(model=model, precision=precision, seed=seed)]
     jitter_and_depth = parse_jitter_and_depth(jitter, jitter_scale, depth, reversed_depth)
     if upscale is not None:
-        stages.append(UpscaleSpec(model=upscaler, factor=checked_factor(upscale)))
+        stages.append(UpscaleSpec(model=upscaler, factor=upscale))
     elif jitter_and_depth or upscaler != "upscaler":
         raise RelumeError(
             "--upscaler and the options for jitter and depth are for upscaling. Add --upscale "
@@ -238,7 +237,7 @@ def upscale_file(
     are as for `render_file`.
     """
     spec = JobSpec(
-        stages=[UpscaleSpec(model=model, factor=checked_factor(factor))],
+        stages=[UpscaleSpec(model=model, factor=factor)],
         controls=Controls(motion_scale=motion_scale),
         motion=parse_choice("motion", motion),
         **parse_jitter_and_depth(jitter, jitter_scale, depth, reversed_depth),

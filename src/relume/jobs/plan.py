@@ -15,7 +15,7 @@ from relume.media.image import DecodedImage, ReadRequest, formats
 from relume.media.image import io as image_io
 from relume.media.image.formats import Format
 from relume.media.sequence import Jitter, Pattern, known_motion, read_depth, read_motion
-from relume.pipeline.upscaler import fitted_depth, fitted_motion
+from relume.pipeline.inputs import fitted_depth, fitted_motion
 
 _MOST_NAMED = 10
 _log = logging.getLogger("relume")

@@ -26,7 +26,7 @@ from relume.media.image import io as image_io
 from relume.media.image.display import SdrProxy
 from relume.media.pixels import to_float
 from relume.media.sequence import JITTER_FILE, Jitter, Pattern, read_jitter, read_motion
-from relume.pipeline.upscaler import MOST_JITTER
+from relume.pipeline.inputs import MOST_JITTER
 
 # Frames from all over the sequence: for the exposure, for the motion, and for missing passes.
 _METERED, _CHECKED, _READ = 5, 3, 24

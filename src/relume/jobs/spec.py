@@ -24,10 +24,10 @@ from relume.media.pixels import check_comparison
 from relume.media.sequence import Pattern
 from relume.models.base import Model
 from relume.models.registry import ModelSource, as_model, as_upscaler, same_version
-from relume.pipeline.controls import Controls
+from relume.pipeline.controls import Controls, checked_controls
 from relume.pipeline.renderer import Renderer
 from relume.pipeline.stage import Stage
-from relume.pipeline.upscaler import Upscaler, checked_size
+from relume.pipeline.upscaler import Upscaler, checked_factor, checked_size
 
 Name = str | os.PathLike[str]
 Source = Path | Pattern  # one file for all frames, or one for each
@@ -192,6 +192,9 @@ class UpscaleSpec(StageSpec):
 
     factor: float = 2.0
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "factor", checked_factor(self.factor))
+
     @property
     def tag(self) -> str:
         return f".{self.factor:g}x"
@@ -239,8 +242,7 @@ class JobSpec:
     deinterlace: bool = False
 
     def __post_init__(self) -> None:
-        if not isinstance(self.controls, Controls):
-            raise RelumeError(f"controls is {self.controls!r:.60}. Give a relume.Controls.")
+        checked_controls(self.controls)
         if not isinstance(self.motion, Pattern) and self.motion not in MOTIONS:
             raise RelumeError(
                 f"motion is {self.motion!r}. Choose from {', '.join(MOTIONS)}, or give a numbered "

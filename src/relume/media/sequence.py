@@ -19,9 +19,8 @@ from typing import BinaryIO
 import numpy as np
 
 from relume.arrays import Array
-from relume.config_files import read_text
 from relume.errors import RelumeError
-from relume.files import open_input
+from relume.files import open_input, read_text
 from relume.media.image import ReadRequest, formats
 from relume.media.image import io as image_io
 

@@ -15,7 +15,7 @@ from relume.models import e4m3
 from relume.models.registry import ModelSource, as_renderer
 from relume.models.renderer.model import RendererModel
 from relume.models.renderer.plan import Block, blocks_of, padded_size
-from relume.pipeline.controls import Controls
+from relume.pipeline.controls import Controls, checked_controls
 from relume.pipeline.inputs import Guides, checked_frame
 from relume.pipeline.temporal import conditioning_for, idle_controls
 
@@ -64,9 +64,7 @@ def block_outputs(
     """
     frame, model = to_numpy(checked_frame(frame)), as_renderer(model)
     wanted, size = _wanted(model, blocks), size_of(frame)
-    controls = Controls() if controls is None else controls
-    if not isinstance(controls, Controls):
-        raise RelumeError(f"controls is {controls!r}. Give a relume.Controls.")
+    controls = Controls() if controls is None else checked_controls(controls)
     for message in idle_controls(controls, Guides(None, None, None), model.name, model.controls):
         _log.warning("%s", message)
     exact = precision in EXACT_PRECISIONS

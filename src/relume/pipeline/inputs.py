@@ -1,13 +1,15 @@
-"""Checking a caller's frame, motion, mask and UI, and fitting them to the rendered part."""
+"""Checking a caller's frame and what comes with it, and fitting those to the frame."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
+from relume import resample
 from relume.arrays import (
     WHITES,
     AnyArray,
+    Array,
     as_like,
     astype,
     contiguous,
@@ -17,11 +19,13 @@ from relume.arrays import (
     namespace,
     size_of,
     take_lines,
+    to_numpy,
     white_of,
 )
 from relume.errors import RelumeError
 from relume.geometry import Size
-from relume.limits import check_size
+from relume.limits import MAX_SIDE, check_size
+from relume.media.sequence import Jitter
 from relume.pipeline.controls import Controls, Rect
 
 
@@ -216,3 +220,68 @@ def fitted_guides(
     if ui is not None:
         opacity, _ = _fit("ui", checked_ui(ui), controls.ui_rect, frame, part)
     return Guides(vectors, shares, opacity)
+
+
+# Jitter, motion and depth, for a stage that enlarges the frame by `factor`.
+
+MOST_JITTER = 0.5 + 1e-4  # with room for a value that was rounded to be written down
+_FAR = np.finfo(np.float32).max
+
+
+def checked_jitter(jitter: object) -> Jitter:
+    if jitter is None:
+        return 0.0, 0.0
+    try:
+        values = np.asarray(to_numpy(jitter))
+    except ValueError:
+        values = np.empty(0)
+    if not (
+        values.shape == (2,) and values.dtype.kind in "fiu" and all(abs(values) <= MOST_JITTER)
+    ):
+        raise RelumeError(
+            f"The jitter is {jitter!r:.60}. Give (x, y), each from -0.5 to 0.5 of the frame's "
+            "pixels, or None."
+        )
+    x, y = values.clip(-0.5, 0.5).tolist()
+    return float(x), float(y)
+
+
+def _at_size(name: str, image: Array, frame: Size, factor: float) -> Array:
+    size, output = size_of(image), frame.scaled(factor)
+    if size not in (frame, output):
+        raise RelumeError(
+            f"{name} is {size}, and the frame is {frame}. Give it the frame's size, or the "
+            f"output's, {output}."
+        )
+    return image if size == frame else resample.nearest(image, frame)
+
+
+def fitted_motion(name: str, vectors: Array, frame: Size, factor: float) -> Array:
+    """From finite vectors in pixels of their own image to those of the frame."""
+    texel = np.divide(frame, size_of(vectors), dtype=np.float32)
+    # A longer step leaves the frame either way, and could overflow a position.
+    return _at_size(name, vectors, frame, factor).clip(-2 * MAX_SIDE, 2 * MAX_SIDE) * texel
+
+
+def checked_whole_motion(motion: object, frame: Size, factor: float) -> Array | str | None:
+    if motion is None or (isinstance(motion, str) and motion == "estimate"):
+        return motion
+    return fitted_motion("The motion", to_numpy(checked_motion(motion)), frame, factor)
+
+
+def fitted_depth(name: str, depth: Array, frame: Size, factor: float) -> Array:
+    """Infinity is allowed, since renderers give it to the sky."""
+    if unknown := np.count_nonzero(np.isnan(depth)):
+        raise RelumeError(
+            f"{name} holds NaN in {unknown:,} pixels. Replace it with a far distance, or do "
+            "without depth (--depth none)."
+        )
+    return _at_size(name, depth, frame, factor).clip(-_FAR, _FAR)
+
+
+def checked_depth(depth: object, frame: Size, factor: float) -> Array | None:
+    if depth is None:
+        return None
+    image = checked_plane("depth", depth)
+    with np.errstate(over="ignore"):
+        return fitted_depth("The depth", to_numpy(astype(image, "float32")), frame, factor)

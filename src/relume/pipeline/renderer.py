@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -18,17 +18,16 @@ from relume.arrays import (
     size_of,
     white_of,
 )
-from relume.backends.base import EXACT_PRECISIONS, FrameInputs, RenderEngine
+from relume.backends.base import EXACT_PRECISIONS, FrameInputs, RenderEngine, enough_memory
 from relume.backends.exact.passes import store_as_original, truncate_to_half
 from relume.backends.passes import PixelPasses
 from relume.backends.select import create_engine, create_still_engine
-from relume.errors import RelumeError
 from relume.geometry import Size
 from relume.limits import SEEDS, check_seed
 from relume.models.registry import ModelSource, as_model
 from relume.models.still.model import StillModel
 from relume.pipeline.canvas import Canvas, working_scale
-from relume.pipeline.controls import Controls, Rect, weighs_bands
+from relume.pipeline.controls import Controls, Rect, checked_controls, weighs_bands
 from relume.pipeline.inputs import (
     Guides,
     checked_frame,
@@ -47,9 +46,8 @@ from relume.pipeline.stage import (
 from relume.pipeline.temporal import TemporalState, conditioning_for, idle_controls
 from relume.resample import reweighted
 
-if TYPE_CHECKING:
-    pass
-
+_PIXEL_BYTES = 12  # float32 RGB
+_log = logging.getLogger("relume")
 
 # The colour grade that styles 1 and 2 put on the network's image.
 
@@ -70,10 +68,6 @@ def graded(image: AnyArray, style: int, tone: float) -> AnyArray:
         lightness = (xp.amax(b, 0) + xp.amin(b, 0)) / 2
         result[start : start + strip] = (lightness + (1 + saturation) * (b - lightness)).T
     return result.reshape(image.shape)
-
-
-_PIXEL_BYTES = 12  # float32 RGB
-_log = logging.getLogger("relume")
 
 
 def _edited(
@@ -152,9 +146,7 @@ class Renderer(Stage):
         Motion, mask and UI may have any size with the frame's proportions. Each image may be a
         NumPy array or a PyTorch tensor.
         """
-        controls = Controls() if controls is None else controls
-        if not isinstance(controls, Controls):
-            raise RelumeError(f"controls is {controls!r}. Give a relume.Controls.")
+        controls = Controls() if controls is None else checked_controls(controls)
         controls = replace(controls, reset=True) if reset else controls
         if not controls.ui_correction:  # the original still copies a backbuffer when it is disabled
             ui, backbuffer = None, None if controls.enabled else backbuffer
@@ -163,7 +155,7 @@ class Renderer(Stage):
         part = rendered_part(size, controls)
         canvas = Canvas.of(size, controls, self.engine)
         subject = f"a {size} frame with {self.model_name}"
-        try:
+        with enough_memory(subject, "Lower --scale"):
             with context.working(subject):
                 guides = fitted_guides(size, part, controls, motion, mask, ui).moved(context.upload)
                 base = scene = context.upload(frame)
@@ -180,10 +172,6 @@ class Renderer(Stage):
                     f'To keep them there, give the Renderer device="{frame.device}".'
                 )
             return context.hand_over(result, frame.device)
-        except MemoryError as error:
-            raise RelumeError(
-                f"There is not enough memory for {subject}. Lower --scale, or close other programs."
-            ) from error
 
     @property
     def frames_since_reset(self) -> int:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from relume import resample
-from relume.arrays import AnyArray, Array, astype, is_tensor, size_of, to_numpy
+from relume.arrays import AnyArray, Array, is_tensor, size_of, to_numpy
 from relume.backends.base import (
     FP32_RATE,
     GPU_RATE,
@@ -19,11 +19,15 @@ from relume.backends.base import (
 from relume.backends.select import create_upscaler_engine
 from relume.errors import RelumeError
 from relume.geometry import Size
-from relume.limits import MAX_FACTOR, MAX_SIDE, check_size
-from relume.media.sequence import Jitter
+from relume.limits import MAX_FACTOR, check_size
 from relume.models.registry import ModelSource, as_upscaler
 from relume.pipeline.controls import Controls
-from relume.pipeline.inputs import checked_frame, checked_motion, checked_plane
+from relume.pipeline.inputs import (
+    checked_depth,
+    checked_frame,
+    checked_jitter,
+    checked_whole_motion,
+)
 from relume.pipeline.stage import (
     PIXEL_SECONDS,
     PIXEL_THREADS,
@@ -42,10 +46,6 @@ if TYPE_CHECKING:
 _LEAST_SIDE = 32
 _MOST_PADDING = 64  # enough for an exact fit of every side under the least
 _SLACK = 0.01  # output pixels, at the far edge
-
-
-def enlarged(size: tuple[int, int], factor: float) -> Size:
-    return Size(*(round(side * factor) for side in size))
 
 
 def _fit(side: int, output: int) -> tuple[int, int, int]:
@@ -70,7 +70,7 @@ class Geometry:
 
     @classmethod
     def of(cls, frame: Size, factor: float) -> "Geometry":
-        output = enlarged(frame, factor)
+        output = frame.scaled(factor)
         return cls(output, *map(Size, *map(_fit, frame, output)))
 
     def pad(self, image: Array) -> Array:
@@ -84,12 +84,6 @@ class Geometry:
         return resample.smooth(made[: self.kept.height, : self.kept.width], self.output)
 
 
-# Checking what a caller hands to the upscaler.
-
-MOST_JITTER = 0.5 + 1e-4  # with room for a value that was rounded to be written down
-_FAR = np.finfo(np.float32).max
-
-
 def checked_factor(factor: object) -> float:
     is_number = isinstance(factor, numbers.Real) and not isinstance(factor, bool)
     if not (is_number and 1 <= factor <= MAX_FACTOR):  # type: ignore[operator]
@@ -99,76 +93,15 @@ def checked_factor(factor: object) -> float:
 
 def checked_size(name: object, size: Size, factor: float) -> Size:
     """That of the output."""
-    output = enlarged(size, factor)
+    output = size.scaled(factor)
     check_size(f"{name} is {size}. At a factor of {factor:g} the output", *output)
     return output
 
 
-def checked_jitter(jitter: object) -> Jitter:
-    if jitter is None:
-        return 0.0, 0.0
-    try:
-        values = np.asarray(to_numpy(jitter))
-    except ValueError:
-        values = np.empty(0)
-    if not (
-        values.shape == (2,) and values.dtype.kind in "fiu" and all(abs(values) <= MOST_JITTER)
-    ):
-        raise RelumeError(
-            f"The jitter is {jitter!r:.60}. Give (x, y), each from -0.5 to 0.5 of the frame's "
-            "pixels, or None."
-        )
-    x, y = values.clip(-0.5, 0.5).tolist()
-    return float(x), float(y)
-
-
-def _at_size(name: str, image: Array, frame: Size, factor: float) -> Array:
-    size, output = size_of(image), enlarged(frame, factor)
-    if size not in (frame, output):
-        raise RelumeError(
-            f"{name} is {size}, and the frame is {frame}. Give it the frame's size, or the "
-            f"output's, {output}."
-        )
-    return image if size == frame else resample.nearest(image, frame)
-
-
-def fitted_motion(name: str, vectors: Array, frame: Size, factor: float) -> Array:
-    """From finite vectors in pixels of their own image to those of the frame."""
-    texel = np.divide(frame, size_of(vectors), dtype=np.float32)
-    # A longer step leaves the frame either way, and could overflow a position.
-    return _at_size(name, vectors, frame, factor).clip(-2 * MAX_SIDE, 2 * MAX_SIDE) * texel
-
-
-def checked_upscaler_motion(motion: object, frame: Size, factor: float) -> Array | str | None:
-    if motion is None or (isinstance(motion, str) and motion == "estimate"):
-        return motion
-    return fitted_motion("The motion", to_numpy(checked_motion(motion)), frame, factor)
-
-
-def fitted_depth(name: str, depth: Array, frame: Size, factor: float) -> Array:
-    """Infinity is allowed, since renderers give it to the sky."""
-    if unknown := np.count_nonzero(np.isnan(depth)):
-        raise RelumeError(
-            f"{name} holds NaN in {unknown:,} pixels. Replace it with a far distance, or do "
-            "without depth (--depth none)."
-        )
-    return _at_size(name, depth, frame, factor).clip(-_FAR, _FAR)
-
-
-def checked_depth(depth: object, frame: Size, factor: float) -> Array | None:
-    if depth is None:
-        return None
-    image = checked_plane("depth", depth)
-    with np.errstate(over="ignore"):
-        return fitted_depth("The depth", to_numpy(astype(image, "float32")), frame, factor)
-
-
 _PREVIOUS, _ENGINE = "upscaler.seen", "upscaler.state."  # in the stored state
 _WORK = 80_000  # multiply-adds for each pixel of the input
-_BYTES = {
-    "native": (400, 120),
-    "torch": (2000, 1500),
-}  # for each pixel of the input, and the output
+# For each pixel of the input, and of the output.
+_BYTES = {"native": (400, 120), "torch": (2000, 1500)}
 
 
 def _previous_frame(state: StageState) -> "PreviousFrame | None":
@@ -238,7 +171,7 @@ class Upscaler(Stage):
         checked_size("The frame", size, self.factor)
         geometry, shift = Geometry.of(size, self.factor), checked_jitter(jitter)
         with enough_memory(f"a {geometry.output} frame", "Lower the factor"):
-            motion = checked_upscaler_motion(motion, size, self.factor)
+            motion = checked_whole_motion(motion, size, self.factor)
             depth = checked_depth(depth, size, self.factor)
             layers = FrameLayers.of(pixels, hdr=hdr, premultiplied=premultiplied)
             vectors = self._tracker.follow(layers.colour, motion, shift, hdr=hdr, reset=reset)
@@ -297,7 +230,7 @@ class Upscaler(Stage):
         return _CutFinder()
 
     def output_size(self, size: Size) -> Size:
-        return enlarged(size, self.factor)
+        return size.scaled(self.factor)
 
     def memory_bytes(self, size: Size, controls: Controls, *, history: bool) -> int:
         each_input, each_output = _BYTES[self.backend if self.device == "cpu" else "native"]

@@ -17,13 +17,11 @@ from starlette.routing import Route
 
 from relume.errors import RelumeError
 from relume.logs import MessageHandler
-from relume.pipeline import presets
 from relume.pipeline.canvas import MOST_LINES
-from relume.pipeline.controls import RANGES, WHOLE_RANGES
+from relume.pipeline.controls import PRESETS, RANGES, WHOLE_RANGES, load_preset, to_toml
 from relume.studio import schemas
 from relume.studio.exports import Exports, ExportTask
-from relume.studio.library import Item, Library, as_rgba
-from relume.studio.masks import CHANNELS
+from relume.studio.library import CHANNELS, Item, Library, as_rgba
 from relume.studio.preview import Models, Previews
 from relume.studio.schemas import MEGABYTE, chunks, read_body
 
@@ -99,7 +97,7 @@ class Api:
             {
                 "session": self._session,
                 "models": list(models.items()),
-                "presets": {name: vars(controls) for name, controls in presets.PRESETS.items()},
+                "presets": {name: vars(controls) for name, controls in PRESETS.items()},
                 "ranges": RANGES | WHOLE_RANGES,
                 "mostLines": MOST_LINES,
                 "uploadMegabytes": self._upload_megabytes,
@@ -223,7 +221,7 @@ class Api:
         path = self._library.folder / f"{secrets.token_hex(8)}.toml"
         try:
             path.write_bytes(data)
-            return JSONResponse(vars(presets.load_preset(path)))
+            return JSONResponse(vars(load_preset(path)))
         except RelumeError as error:
             name = request.query_params.get("name", "")
             raise RelumeError(str(error).replace(str(path), name)) from error
@@ -232,4 +230,4 @@ class Api:
 
     async def _write_preset(self, request: Request) -> Response:
         body = schemas.PresetRequest.parse(await read_body(request))
-        return JSONResponse(presets.to_toml(body.controls))
+        return JSONResponse(to_toml(body.controls))

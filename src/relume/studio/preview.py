@@ -18,8 +18,7 @@ from relume.pipeline.controls import Controls
 from relume.pipeline.inputs import rendered_part
 from relume.pipeline.renderer import Renderer
 from relume.resample import reweighted
-from relume.studio.library import Item
-from relume.studio.masks import read_mask
+from relume.studio.library import Item, read_mask
 
 EDIT_UNIT = 255 * 128  # what an edit of 1 is in the layers; page/mix.js has the same
 _CACHE_BYTES = 256 << 20

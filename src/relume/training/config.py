@@ -14,8 +14,8 @@ from dataclasses import MISSING, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
-from relume.config_files import nearest, read_text
-from relume.errors import RelumeError, require
+from relume.errors import RelumeError, nearest, require
+from relume.files import read_text
 from relume.models.base import PRECISIONS, Precision
 from relume.models.renderer.layout import NVIDIA_31, NVIDIA_71, Layout, Level
 from relume.models.upscaler.layout import PAD_MULTIPLE

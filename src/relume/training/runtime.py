@@ -10,7 +10,7 @@ from torch import distributed, nn
 
 from relume.backends.torch.device import check_device
 from relume.backends.torch.engine import cpu_has_bf16
-from relume.training.allocator import keep_freed_memory
+from relume.system import keep_freed_memory
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """A pool of worker processes, which come and go, and what runs in each of them."""
 
 import contextlib
-import importlib.metadata
 import itertools
 import logging
 import os
@@ -19,6 +18,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from relume.errors import RelumeError
 from relume.jobs.executors import SlotPolicy, WorkerSlot
 from relume.logs import MessageHandler, Messages
+from relume.system import package_version
 
 T = TypeVar("T")
 _MOST_CHECKED = 1000  # files, spread over the list
@@ -31,17 +31,10 @@ _log = logging.getLogger("relume")
 class Requirements:
     """What a worker must see as the job's own process does."""
 
-    version: str
+    version: str | None
     folder: Path  # the working one, which relative paths start from
     sizes: dict[Path, int]
     token: Path  # a new file, so a folder that only has the same name will not do
-
-
-def _version() -> str:
-    try:
-        return importlib.metadata.version("relume")
-    except importlib.metadata.PackageNotFoundError:
-        return "unknown"
 
 
 def _size(path: Path) -> int | None:
@@ -60,7 +53,7 @@ def requirements(reads: Sequence[Path], writes: Path) -> Iterator[Requirements]:
     token = writes / f".relume-{secrets.token_hex(6)}.partial"
     token.touch()
     try:
-        yield Requirements(_version(), Path.cwd(), sizes, token)
+        yield Requirements(package_version("relume"), Path.cwd(), sizes, token)
     finally:
         token.unlink(missing_ok=True)
 
@@ -73,8 +66,9 @@ def _unreachable(what: str, path: Path) -> RelumeError:
 
 
 def check_requirements(needs: Requirements) -> None:
-    if _version() != needs.version:
-        raise RelumeError(f"It has Relume {_version()}. Install version {needs.version} there.")
+    version = package_version("relume")
+    if version != needs.version:
+        raise RelumeError(f"It has Relume {version}. Install version {needs.version} there.")
     with contextlib.suppress(OSError):  # which matters only to relative paths, checked next
         os.chdir(needs.folder)
     for path, size in needs.sizes.items():

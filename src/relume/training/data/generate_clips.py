@@ -16,13 +16,14 @@ from PIL import Image
 from relume.arrays import Array
 from relume.backends import flow
 from relume.errors import RelumeError
-from relume.training.data import photographs
 from relume.training.data.clips import STILL, VIDEO, Clip, ClipSet, to_float
 from relume.training.data.dataset import HELD_OUT, TRAIN
 from relume.training.data.generate import (
     Assets,
     ParallelMap,
+    Photograph,
     begin,
+    find_photographs,
     one_thread,
     open_library,
     share_assets,
@@ -168,13 +169,11 @@ class _Scene:
 
 
 @functools.cache
-def _photograph(photograph: photographs.Photograph) -> Array:
+def _photograph(photograph: Photograph) -> Array:
     return to_float(photograph.read())
 
 
-def _render_scene(
-    clips: ClipSet, assets: Assets, catalogue: list[photographs.Photograph], index: int
-) -> None:
+def _render_scene(clips: ClipSet, assets: Assets, catalogue: list[Photograph], index: int) -> None:
     held_out = index % _HOLD_OUT_EVERY == 0
     split, settings = HELD_OUT if held_out else TRAIN, clips.settings
     if clips.is_whole(split, f"{index:05d}"):
@@ -208,7 +207,7 @@ def generate_clips(
     """Render the scenes that `folder` lacks. Held-out scenes use held-out assets only."""
     if size % 8:
         raise RelumeError(f"--size is {size}. For the upscaler's clips, give a multiple of 8.")
-    pack, catalogue = cached_pack(sources), photographs.catalogue(photos)
+    pack, catalogue = cached_pack(sources), find_photographs(photos)
     settings = {"look": LOOK, "seed": seed, "size": size, "views": views, "variety": variety}
     credits = [*Pack.open(pack).sources, *(photograph.source for photograph in catalogue)]
     clips = ClipSet(

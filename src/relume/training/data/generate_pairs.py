@@ -13,12 +13,13 @@ from numpy.random import Generator
 from relume.arrays import Array
 from relume.backends.torch.device import check_device, using_threads
 from relume.errors import RelumeError
-from relume.training.data import photographs
 from relume.training.data.dataset import HELD_OUT, TRAIN
 from relume.training.data.generate import (
     Assets,
     ParallelMap,
+    Photograph,
     begin,
+    find_photographs,
     one_thread,
     open_library,
     share_assets,
@@ -125,7 +126,7 @@ def render_scene(pairs: PairSet, assets: Assets, device: str, index: int) -> Non
             pairs.write(split, name, layers)
 
 
-def _add_photographs(pairs: PairSet, catalogue: list[photographs.Photograph]) -> None:
+def _add_photographs(pairs: PairSet, catalogue: list[Photograph]) -> None:
     for photograph in catalogue:
         split = HELD_OUT if photograph.held_out else TRAIN
         if not (pairs.place(split, "photos") / f"{photograph.name}.png").exists():
@@ -152,7 +153,7 @@ def generate_pairs(
 
     `traced` adds a path-traced image to each training pair.
     """
-    pack, catalogue = cached_pack(sources), photographs.catalogue(photos)
+    pack, catalogue = cached_pack(sources), find_photographs(photos)
     settings = {"look": LOOK, "seed": seed, "size": size, "views": views, "variety": variety}
     settings |= {"traced": True} if traced else {}
     credits = [*Pack.open(pack).sources, *(photograph.source for photograph in catalogue)]

@@ -7,9 +7,8 @@ import cv2
 import numpy as np
 
 from relume.arrays import LUMA, Array
+from relume.models.upscaler.layout import MIDDLE_GREY
 from relume.training.evaluation.baselines import best_filter, reprojected
-
-_GREY = 0.23547  # where the upscaler's own exposure puts a frame's mean
 
 
 def psnr(image: Array, target: Array) -> float:
@@ -76,7 +75,8 @@ def kernel_distance(first: Array, second: Array) -> float:
 
 def displayed(linear: Array, reference: Array) -> Array:
     """HDR as a screen would show it, exposed for the mean of `reference`."""
-    exposed = np.maximum(linear, 0) * np.float32(_GREY / max(reference.mean(dtype=float), 1e-6))
+    gain = MIDDLE_GREY / max(reference.mean(dtype=float), 1e-6)
+    exposed = np.maximum(linear, 0) * np.float32(gain)
     return (exposed / (1 + exposed)) ** (1 / 2.2)
 
 

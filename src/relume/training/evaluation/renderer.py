@@ -145,7 +145,7 @@ class PairEvaluation:
             return
         import torch
 
-        from relume.training.perceptual import PatchFeatures
+        from relume.training.losses import PatchFeatures
 
         network = PatchFeatures(judge)
 

@@ -13,10 +13,9 @@ import numpy as np
 
 from relume.arrays import Array
 from relume.errors import RelumeError, first_line
-from relume.files import checksum, open_input
+from relume.files import cached, checksum, open_input
 from relume.training.data.dataset import credit_lines
 from relume.training.scenes import native, records, shapes, textures
-from relume.training.scenes.cache import cached
 from relume.training.scenes.pack import File, Model, Pack
 
 LOOK = 3  # raise it with any change that alters the images, so that sets and caches never mix

@@ -13,9 +13,8 @@ import numpy as np
 
 from relume.arrays import Array
 from relume.errors import RelumeError, first_line
-from relume.files import checksum
+from relume.files import cached, checksum
 from relume.training.scenes import records
-from relume.training.scenes.cache import cached
 
 _CLONE = Path(__file__).parents[4] / "native" / "tracer"
 _SUFFIX = ".dll" if sys.platform == "win32" else ".so"

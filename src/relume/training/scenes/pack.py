@@ -16,9 +16,8 @@ from PIL import Image
 
 from relume.arrays import Array
 from relume.errors import RelumeError, first_line, require
-from relume.files import atomic_write
+from relume.files import atomic_write, cached
 from relume.training.scenes import freedoom, furniture
-from relume.training.scenes.cache import cached
 
 FORMAT, VERSION = "relume-assets", 1
 IMAGE_SIDE = 256

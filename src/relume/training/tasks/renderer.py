@@ -26,8 +26,8 @@ from relume.training.data.dataset import joined_credits
 from relume.training.data.live import LivePairs, LiveSampler
 from relume.training.data.pair_sampler import HISTORY_RESET_EVERY, PairSampler
 from relume.training.data.pairs import PairSet, TrainingPairs
+from relume.training.losses import Critic, DinoDistance, augment
 from relume.training.optim import optimizer_step
-from relume.training.perceptual import Critic, DinoDistance, augment
 from relume.training.runtime import ProcessGroup, has_bf16
 from relume.training.scenes.library import Library
 from relume.training.tasks import renderer_parameters

@@ -1,4 +1,4 @@
-"""`relume doctor`: what this machine can run, tried out, and what would make it faster."""
+"""`relume doctor` and `relume bench`: what this machine can run, and how fast."""
 
 import json
 import platform
@@ -6,13 +6,15 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
+from cyclopts import Parameter
 
 from relume import system
 from relume.arrays import Array
 from relume.cli import console, options
-from relume.errors import first_line, install_command, is_installed
+from relume.errors import RelumeError, first_line, install_command, is_installed
 from relume.geometry import Size
 from relume.media.image import formats
 from relume.media.video import codecs
@@ -20,6 +22,10 @@ from relume.models.registry import as_renderer
 from relume.models.renderer.model import RendererModel
 from relume.pipeline.renderer import Renderer
 from relume.system import torch_builds, usable_cores
+
+if TYPE_CHECKING:
+    from relume.bench import Section, Throughput, Timing
+
 
 _FRAME = Size(64, 48)
 _LEAST_AGREEMENT = 48  # dB: one level. Sound engines are over 55, and the whole edit is near 43
@@ -44,15 +50,6 @@ class Findings:
     picture_formats: list[str]
     video_encoders: dict[str, bool]
     advice: list[str]
-
-
-def _version(package: str) -> str | None:
-    import importlib.metadata  # too slow to load for every command
-
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
 
 
 def _gpus(kind: str | None) -> dict[str, str]:
@@ -153,7 +150,10 @@ def _examine() -> Findings:
     ]
     return Findings(
         versions={"python": platform.python_version()}
-        | {name: _version(name) for name in ("relume", "numpy", "av", "torch", "triton")},
+        | {
+            name: system.package_version(name)
+            for name in ("relume", "numpy", "av", "torch", "triton")
+        },
         devices=devices,
         instruction_sets=sorted(names, key=lambda name: name != used),
         engines=engines,
@@ -189,3 +189,95 @@ def doctor(*, as_json: options.Json = False) -> None:
     }
     for title, lines in sections.items():
         print(title, *(f"  {console.printable(line)}" for line in lines), sep="\n")
+
+
+def _rate(gmacs: float | None, gemm: "Throughput") -> tuple[str, str]:
+    return ("", "") if gmacs is None else (f"{gmacs:.0f}", f"{gmacs / gemm.gmacs:.0%}")
+
+
+def _show_timings(timings: list["Timing"], gemm: "Throughput") -> None:
+    rows = []
+    for t in timings:
+        memory = f"{t.peak_megabytes:.0f}" if t.peak_megabytes else "unknown"
+        figures = f"{t.seconds:.3f}", *_rate(t.gmacs, gemm), memory
+        rows.append((f"{t.model}, {t.precision}", t.backend, t.size, *figures))
+    header = "Model", "Engine", "Size", "Seconds", "GMAC/s", "Share", "Peak MB"
+    console.print_table(header, rows, text_columns=3)
+
+
+def _show_profile(title: str, sections: list["Section"], gemm: "Throughput") -> None:
+    network, rows = sum(section.seconds for section in sections if section.blocks), []
+    for section in sections:
+        times = f"{1000 * section.seconds:.1f}", f"{section.seconds / network:.1%}"
+        rows.append((section.name, section.blocks, *times, *_rate(section.gmacs, gemm)))
+    print(f"\n{console.printable(title)}")
+    header = "Stage", "Blocks", "ms", "Of the network", "GMAC/s", "Share"
+    console.print_table(header, rows, text_columns=2)
+
+
+def bench(
+    *,
+    model: tuple[str, ...] = ("default", "nvidia-71"),
+    size: str = "1920x1080",
+    reference_size: str = "512x512",
+    repeats: options.Count = 3,
+    threads: options.Threads = None,
+    profile: Annotated[bool, Parameter(show_default=False)] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Time the network against this machine's matmul throughput.
+
+    Args:
+        model: A model to time; may be repeated. nvidia-71 and nvidia-31 get stand-in weights.
+            An upscaler or a model for stills is timed over a whole frame, on its usual CPU engine.
+        size: The frame size for the native engine.
+        reference_size: The size at which it is compared with the PyTorch reference, if installed.
+        repeats: The fastest of this many runs counts.
+        profile: Show each stage of the native engine, in place of the comparison with PyTorch.
+    """
+    from relume import bench
+
+    threads = threads or usable_cores()
+    large, small = options.parse_size(size), options.parse_size(reference_size)
+    runs = [("native", large)]
+    if not profile and is_installed("torch"):
+        runs += [("native", small), ("torch", small)]
+    elif not profile:
+        console.say("PyTorch is not installed, so the reference is not timed.")
+    calls = []
+    for name in model:
+        if bench.is_transformer(name):
+            calls += [(bench.time_engine, name, *run) for run in runs]
+        elif profile:
+            raise RelumeError(
+                f"--profile times the renderer's transformer blocks, and {name} has none. Leave "
+                "it out, or choose default or fast."
+            )
+        else:
+            calls.append((bench.time_stage, name, "auto", large))
+
+    in_fresh_process = bench.in_fresh_process
+    before, timings, profiles = in_fresh_process(bench.matmul_throughput, threads), [], []
+    with console.progress("Timings") as progress:
+        for done, (timer, name, *run) in enumerate(calls):
+            progress(done, len(calls))
+            timings.append(in_fresh_process(timer, name, *run, threads, repeats))
+            if profile:
+                profiles.append(in_fresh_process(bench.profile, name, large, threads, repeats))
+        progress(len(calls), len(calls))
+    after = in_fresh_process(bench.matmul_throughput, threads)
+    gemm = max(before, after, key=lambda measured: measured.gmacs)
+
+    if as_json:
+        rows = [asdict(timing) | {"share": timing.gmacs / gemm.gmacs} for timing in timings]
+        for row, sections in zip(rows, profiles, strict=False):
+            row["stages"] = [
+                asdict(section) | {"share": section.gmacs and section.gmacs / gemm.gmacs}
+                for section in sections
+            ]
+        print(json.dumps({"threads": threads, "product": asdict(gemm), "timings": rows}))
+        return
+    print(f"2048x2048 GEMM ({gemm.name}), {threads} threads: {gemm.gmacs:.0f} GMAC/s")
+    _show_timings(timings, gemm)
+    for timing, sections in zip(timings, profiles, strict=False):
+        _show_profile(timing.model, sections, gemm)
