@@ -20,11 +20,11 @@ def write_clip(path: Path, size: Size, frames: int) -> Path:
         video.width, video.height = size
         video.codec_context.colorspace = 6  # which the conversion from RGB uses
         sound = file.add_stream("aac", 48_000, layout="mono")
-        for picture in itertools.islice(itertools.cycle(shot + shot[-2:0:-1]), frames):
+        for image in itertools.islice(itertools.cycle(shot + shot[-2:0:-1]), frames):
             silence = np.zeros((1, sound.rate // RATE), np.float32)
             samples = av.AudioFrame.from_ndarray(silence, "fltp", "mono")
             samples.sample_rate = sound.rate
-            file.mux(video.encode(av.VideoFrame.from_ndarray(picture, format="rgb24")))
+            file.mux(video.encode(av.VideoFrame.from_ndarray(image, format="rgb24")))
             file.mux(sound.encode(samples))
         file.mux([*video.encode(), *sound.encode()])
     return path

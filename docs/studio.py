@@ -25,10 +25,10 @@ def main() -> None:
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as studio:
         try:
             address = re.search(r"http://\S+", studio.stderr.readline())[0]
-            picture = Image.open(io.BytesIO(screenshot(address))).convert("RGB")
+            image = Image.open(io.BytesIO(screenshot(address))).convert("RGB")
         finally:
             studio.terminate()
-    picture.save(Path(__file__).with_name("studio.jpg"), quality=88, subsampling=0, optimize=True)
+    image.save(Path(__file__).with_name("studio.jpg"), quality=88, subsampling=0, optimize=True)
 
 
 if __name__ == "__main__":

@@ -27,12 +27,12 @@ def false_colour(tokens: NDArray[np.float32]) -> Image.Image:
     return Image.fromarray(levels.astype(np.uint8).reshape(*tokens.shape[:2], 3))
 
 
-def draw(picture: Image.Image, model: str) -> Image.Image:
-    tiles = {"input": picture}
-    for number, tokens in relume.block_outputs(np.asarray(picture), model=model).items():
+def draw(image: Image.Image, model: str) -> Image.Image:
+    tiles = {"input": image}
+    for number, tokens in relume.block_outputs(np.asarray(image), model=model).items():
         rows, columns, channels = tokens.shape
         tiles[f"block {number}: {columns}x{rows} tokens of {channels}"] = false_colour(tokens)
-    width, height = ImageOps.contain(picture, (TILE, TILE)).size
+    width, height = ImageOps.contain(image, (TILE, TILE)).size
     across = math.ceil(math.sqrt(len(tiles)))
     sheet = Image.new("RGB", (across * TILE, math.ceil(len(tiles) / across) * (height + LABEL)))
     for place, (label, tile) in enumerate(tiles.items()):
@@ -44,15 +44,15 @@ def draw(picture: Image.Image, model: str) -> Image.Image:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Draw every block's output for a picture.")
-    parser.add_argument("picture")
+    parser.add_argument("image")
     parser.add_argument("output")
     parser.add_argument("--model", default="default")
     arguments = parser.parse_args()
     try:
-        with Image.open(arguments.picture) as file:
-            picture = ImageOps.exif_transpose(file).convert("RGB")
-        picture.thumbnail((2 * TILE, 2 * TILE))  # the tiles could show no more
-        draw(picture, arguments.model).save(arguments.output)
+        with Image.open(arguments.image) as file:
+            image = ImageOps.exif_transpose(file).convert("RGB")
+        image.thumbnail((2 * TILE, 2 * TILE))  # the tiles could show no more
+        draw(image, arguments.model).save(arguments.output)
     except (relume.RelumeError, OSError, ValueError) as error:
         parser.error(str(error))
 

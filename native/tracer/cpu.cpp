@@ -25,7 +25,7 @@ EXPORT void relume_render(const World* world, const Camera* camera, const Look* 
   each_pixel(frame, [&](int x, int y) { resolve(*world, *camera, *look, frame, x, y); });
 }
 
-// What the camera sees at each point of its picture.
+// What the camera sees at each point of its image.
 EXPORT void relume_cast(const World* world, const Camera* camera, const Vec2* points, int count,
                         Hit* hits) {
   for (int i = 0; i < count; i++) {
@@ -33,7 +33,7 @@ EXPORT void relume_cast(const World* world, const Camera* camera, const Vec2* po
   }
 }
 
-// The game's picture at each point, without what needs denoising: baked occlusion and penumbras.
+// The game's image at each point, without what needs denoising: baked occlusion and penumbras.
 EXPORT void relume_shade(const World* world, const Camera* camera, const Look* look,
                          const Vec2* points, int count, Sample* samples) {
   Look hard = *look;

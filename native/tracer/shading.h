@@ -84,7 +84,7 @@ INLINE float sees(const World& world, Vec3 origin, Vec3 direction) {
   return cast(world, {origin, direction}, kShadowDistance, Find::kAny).triangle < 0 ? 1 : 0;
 }
 
-// What the game's picture and the richer one share at a point.
+// What the game's image and the richer one share at a point.
 struct Point {
   Surface surface;
   Vec3 view, normal;

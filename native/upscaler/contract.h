@@ -90,7 +90,7 @@ enum Samples {
   kCentreMotion = kShape + 3,
   kNearMotion = kCentreMotion + 2,
   kFallback = kNearMotion + 2,  // the colour at the last frame's exposure
-  kNews = kFallback + 3,        // the colour less its past
+  kNews = kFallback + 3,        // the colour less its history
   kSamplePlanes = kNews + 3
 };
 

@@ -67,15 +67,15 @@ def free_bytes(root: Path = Path("/")) -> int:
     """The least of what the machine, a container and `ulimit` leave to this process."""
     import psutil
 
-    rooms = [psutil.virtual_memory().available, *_memory_left(root)]
+    free = [psutil.virtual_memory().available, *_memory_left(root)]
     if sys.platform == "linux":
         import resource
 
         used = psutil.Process().memory_info()
         for kind, taken in ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, used.data)):
             if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-                rooms.append(limit - taken)
-    return max(min(rooms), 0)
+                free.append(limit - taken)
+    return max(min(free), 0)
 
 
 # Finding a GPU that PyTorch can use. Where there is none, PyTorch is not imported to learn it.

@@ -64,7 +64,8 @@ def sum_by_the_rule(a, b, total, group, fraction, least, operand_floor):
             for x, y in pairs
             if x and y
         ]
-        terms += [(Fraction(total), exponent(total, -14))] * (total != 0)
+        if total != 0:
+            terms.append((Fraction(total), exponent(total, -14)))
         unit = Fraction(2) ** (max([least, *(e for _, e in terms)]) - fraction)
         total = float(np.float16(float(sum(int(term / unit) for term, _ in terms) * unit)))
     return total
@@ -72,7 +73,7 @@ def sum_by_the_rule(a, b, total, group, fraction, least, operand_floor):
 
 @pytest.mark.parametrize(("blackwell", "halves"), RULES)
 @pytest.mark.parametrize("spread", ["tiny", "ordinary", "any", "greatest"])
-def test_products_follow_the_rule(blackwell, halves, spread):
+def test_gemms_follow_the_rule(blackwell, halves, spread):
     rng = np.random.default_rng(0)
     one = 0x3C00 if halves else 0x38
     low, high = {
@@ -156,10 +157,10 @@ def test_the_worked_example_of_the_blend():
     pixels, colour = ExactPasses(None), np.full((1, 1, 3), 0.5, np.float32)
     inputs = FrameInputs(colour, history=np.full_like(colour, np.float16(0.6)))
     head = np.float16([[[0.2, 0.2, 0.2, 1]]]).astype(np.float32)
-    neural = pixels.blend_history(inputs, head, 0.73974609375)
-    assert neural == pytest.approx(0.577087, abs=1e-6)
-    assert truncate_to_half(neural) == pytest.approx(0.576660, abs=1e-6)
-    assert pixels.apply_edit(colour, inputs, neural, 0.45) == pytest.approx(0.534668, abs=1e-6)
+    predicted = pixels.blend_history(inputs, head, 0.73974609375)
+    assert predicted == pytest.approx(0.577087, abs=1e-6)
+    assert truncate_to_half(predicted) == pytest.approx(0.576660, abs=1e-6)
+    assert pixels.apply_edit(colour, inputs, predicted, 0.45) == pytest.approx(0.534668, abs=1e-6)
 
 
 def test_truncation_goes_toward_zero():
@@ -190,7 +191,7 @@ def test_eight_bits_survive_zero_intensity():
     assert np.array_equal(result, frame)
 
 
-def test_the_history_and_the_grade_read_the_truncated_picture():
+def test_the_history_and_the_grade_read_the_truncated_image():
     renderer = Renderer(MODEL, precision="exact")
     pixels = ExactPasses(renderer.engine)
     history = None

@@ -22,7 +22,7 @@ def test_flow_follows_a_pan_and_distrusts_what_is_new():
 
 
 @pytest.mark.parametrize("size", [(641, 385), (1920, 1080)])
-def test_flow_on_shrunken_pictures_is_good_to_a_fraction_of_a_pixel(size):
+def test_flow_on_shrunken_images_is_good_to_a_fraction_of_a_pixel(size):
     previous = scenery(*size) / np.float32(255)
     matrix = cv2.getRotationMatrix2D((300, 200), 0.3, 1.005)
     matrix[:, 2] += 2.3, -0.6

@@ -56,7 +56,7 @@ def test_noise(x, y, counter, integers, values):
     assert gaussian_noise(*where)[0].tolist() == pytest.approx(values, rel=1e-3)
 
 
-def test_noise_over_a_field():
+def test_noise_over_a_padded_input():
     y, x = np.indices((320, 320))
     sums = [int(draw.sum(dtype=np.int64)) for draw in noise_integers(x, y, 0)]
     assert sums == [857027548714, 859736107502, 859425234343, 857151942535]
@@ -77,7 +77,7 @@ def test_padding_reflects_once():
     assert mirror(4, 10).tolist() == [0, 1, 2, 3, 2, 1, 0, 0, 0, 0]
 
 
-def test_lanes():
+def test_input_channels():
     first = make_input(FrameInputs(grey(0.75), tone=0.5, structure=0.25), Size(8, 8))
     assert (first[..., 3:] == [1, *[1 / 32] * 6, 0, 0.5, 0.25, -1, -1, 0]).all()
     assert first[0, 1, :3].tolist() == pytest.approx([0.170166, 1.9375, 0.325439], rel=1e-3)
@@ -99,7 +99,7 @@ def test_lanes():
         ({"auto_mask": True, "skin": 0.0, "mask_blend": 3}, [0, 0.5, 1, 0.125, 0.5]),
     ],
 )
-def test_control_lanes(isa, settings, want):
+def test_control_channels(isa, settings, want):
     mask = np.float32([[[1, 0.5, 0.25]]])
     inputs = replace(FrameInputs(grey(0.5), mask=mask, structure=0.5), **settings)
     made = make_input(inputs, Size(8, 8))
@@ -112,7 +112,7 @@ def test_control_lanes(isa, settings, want):
 @pytest.mark.parametrize("patch", [1, 2])
 @pytest.mark.parametrize("size", [(1, 1), (3, 50), (70, 45)])
 @pytest.mark.parametrize("without", [(), ("mask", "confidence"), ("history", "confidence")])
-def test_lanes_made_by_window_match(isa, patch, size, without):
+def test_input_channels_made_by_window_match(isa, patch, size, without):
     layout = Layout((Level(32, 1),), Level(32, 1), patch=patch)
     engine = relume.create_engine(stand_in(layout), precision="float")
     inputs = replace(random_inputs(*size), **dict.fromkeys(without))
@@ -151,9 +151,9 @@ def test_worked_blend(pixels):
     inputs = FrameInputs(grey(0.5), grey(np.float16(0.6)))
     head = np.float32([[[*[np.float16(0.2)] * 3, 1]]])
     alone = pixels.blend_history(replace(inputs, history=None), head, 0.73974609375)
-    neural = pixels.blend_history(inputs, head, 0.73974609375)
-    assert (alone[0, 0, 0], neural[0, 0, 0]) == pytest.approx((0.549988, 0.577087), abs=1e-6)
-    output = pixels.apply_edit(inputs.colour, inputs, neural, 0.45)
+    predicted = pixels.blend_history(inputs, head, 0.73974609375)
+    assert (alone[0, 0, 0], predicted[0, 0, 0]) == pytest.approx((0.549988, 0.577087), abs=1e-6)
+    output = pixels.apply_edit(inputs.colour, inputs, predicted, 0.45)
     cut_to_half = (output.view(np.uint32) & 0xFFFFE000).view(np.float32)  # as the original writes
     assert cut_to_half[0, 0, 0] == pytest.approx(0.534668, abs=1e-6)
 
@@ -195,7 +195,7 @@ def test_native_pixel_work_matches(isa, dtype, size, channels):
 
 
 @pytest.mark.parametrize("motion", [None, "estimate"])
-def test_a_stream_allocates_no_picture_after_its_first_frames(motion):
+def test_a_stream_allocates_no_image_after_its_first_frames(motion):
     renderer, frame = relume.Renderer(small_model()), scenery(512, 384)
     for _ in range(3):
         renderer.render(frame, motion=motion)

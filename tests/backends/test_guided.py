@@ -78,16 +78,16 @@ def test_every_twin_matches_the_reference(small, large, repeats):
     colour = RNG.random((*large[::-1], 3), np.float32)
     colour[:, : large[0] // 2] = colour[:, : large[0] // 2, :1] > 0.5  # the worst-conditioned fit
     guide = resample.area_mean(colour, small)
-    pictures = RNG.random(guide.shape, np.float32) - guide, guide, colour
-    want, got = guided_upsample(*pictures, repeats=repeats), native()(*pictures, repeats)
+    images = RNG.random(guide.shape, np.float32) - guide, guide, colour
+    want, got = guided_upsample(*images, repeats=repeats), native()(*images, repeats)
     # Sums are good to 2**-24, and the fit divides them by as little as its epsilon.
     np.testing.assert_allclose(got, want, atol=2e-4)
-    assert np.array_equal(native(threads=3)(*pictures, repeats), got)
-    tensors = map(torch.tensor, pictures)
+    assert np.array_equal(native(threads=3)(*images, repeats), got)
+    tensors = map(torch.tensor, images)
     np.testing.assert_allclose(guided_upsample(*tensors, repeats=repeats), want, atol=2e-4)
 
 
-def test_the_kernel_refuses_pictures_that_do_not_match():
+def test_the_kernel_refuses_images_that_do_not_match():
     one, other = np.zeros((4, 4, 3), np.float32), np.zeros((4, 5, 3), np.float32)
     with pytest.raises(ValueError, match="guide"):
         native()(one, other, other, False)

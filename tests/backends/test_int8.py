@@ -16,7 +16,7 @@ from relume.models.renderer.model import stand_in
 from relume.models.renderer.plan import make_plan
 
 SETS = [isa.name for isa in _kernels.usable_instruction_sets() if _kernels.int8_twin(isa)]
-LANES = np.random.default_rng(0).normal(0, 0.5, (40, 72, 16)).astype(np.float32)
+NET_INPUT = np.random.default_rng(0).normal(0, 0.5, (40, 72, 16)).astype(np.float32)
 each_set = pytest.mark.parametrize("isa", SETS, indirect=True)
 
 
@@ -29,7 +29,7 @@ def rounded(values, axis, greatest):
     return (values / scale).round() * scale
 
 
-class Int8Products(torch.overrides.TorchFunctionMode):
+class Int8Gemms(torch.overrides.TorchFunctionMode):
     def __init__(self, network, greatest):
         names, self.greatest = ("w1", "w2", "qkv", "projection"), greatest
         self.matrices = {id(p) for name, p in network.named_parameters() if name.endswith(names)}
@@ -48,10 +48,10 @@ def test_a_block_follows_the_rule(isa, layout):
     model = float_model(layout)
     engine = relume.create_engine(model, precision="int8")
     step = Network.from_model(model, "float").steps[0]
-    with torch.no_grad(), Int8Products(step, engine.isa.byte_weight):
-        want = step(torch.tensor(LANES)[None])[0][0].numpy()
+    with torch.no_grad(), Int8Gemms(step, engine.isa.byte_weight):
+        want = step(torch.tensor(NET_INPUT)[None])[0][0].numpy()
     buffers = engine.make_buffers(make_plan(model.layout, Size(72, 40)))
-    engine.run_block(step.block, buffers, LANES, None, None)
+    engine.run_block(step.block, buffers, NET_INPUT, None, None)
     level = buffers.levels[0]
     got = level.reshape(*level.shape[:3], 4, 4).transpose(0, 3, 1, 4, 2).reshape(want.shape)
     assert np.median(abs(got - want)) < 1e-5  # float is a few thousandths away
@@ -62,10 +62,10 @@ def test_a_block_follows_the_rule(isa, layout):
 def test_every_layout_is_near_float_on_any_threads(isa, layout):
     model = float_model(layout)
     one, many = (
-        relume.create_engine(model, precision="int8", threads=n).run(LANES) for n in (1, 9)
+        relume.create_engine(model, precision="int8", threads=n).run(NET_INPUT) for n in (1, 9)
     )
     assert np.array_equal(one, many)
-    assert relative_rms(one, relume.create_engine(model).run(LANES)) < 0.05
+    assert relative_rms(one, relume.create_engine(model).run(NET_INPUT)) < 0.05
 
 
 @each_set

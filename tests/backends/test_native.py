@@ -18,7 +18,7 @@ from relume.models.renderer.model import stand_in
 from relume.models.renderer.plan import make_plan
 
 
-def random_lanes(width, height):
+def random_input(width, height):
     return np.random.default_rng(0).normal(0, 0.5, (height, width, 16)).astype(np.float32)
 
 
@@ -38,9 +38,11 @@ def with_real_extremes(model):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("field", [(8, 8), (8, 104), (72, 40)])
 def test_float_matches_the_reference(isa, layout, field):
-    model, lanes = stand_in(LAYOUTS[layout]), random_lanes(*field)
+    model, net_input = stand_in(LAYOUTS[layout]), random_input(*field)
     got, want = (
-        relume.create_engine(model, backend=backend, precision="float", threads=threads).run(lanes)
+        relume.create_engine(model, backend=backend, precision="float", threads=threads).run(
+            net_input
+        )
         for backend, threads in (("native", 2), ("torch", 1))
     )
     assert relative_rms(got, want) < (0.01 if "bf16" in isa else 1e-4)
@@ -69,11 +71,11 @@ def test_fp8_rounds_like_the_reference_in_every_block(isa, layout, stress):
     """
     model = stand_in(LAYOUTS[layout])
     model = with_real_extremes(model) if stress == "real priors" else model
-    lanes = random_lanes(72, 40) * {"saturation": 300, "subnormals": 0.01}.get(stress, 1)
+    net_input = random_input(72, 40) * {"saturation": 300, "subnormals": 0.01}.get(stress, 1)
     engine = relume.create_engine(model, precision="fp8")
     buffers = engine.make_buffers(make_plan(model.layout, Size(72, 40)))
     head = np.zeros((40, 72, 4), np.float32)
-    x, outputs = torch.tensor(lanes)[None], {}
+    x, outputs = torch.tensor(net_input)[None], {}
     for step in Network.from_model(model, "fp8").requires_grad_(False).steps:
         block, skip = step.block, outputs.get(step.block.skip)
         if skip is not None:
@@ -81,7 +83,7 @@ def test_fp8_rounds_like_the_reference_in_every_block(isa, layout, stress):
         if block.entry != "adapter":
             write_level(buffers.levels[block.level + (skip is not None)], x[0])
         outputs[block.index], x = step(x, skip)
-        engine.run_block(block, buffers, lanes, None, head)
+        engine.run_block(block, buffers, net_input, None, head)
         if block.exit == "head":
             assert np.isclose(head, x[0], rtol=1e-4, atol=1e-5 * abs(head).max()).mean() > 0.97
             continue
@@ -93,9 +95,11 @@ def test_fp8_rounds_like_the_reference_in_every_block(isa, layout, stress):
 
 
 def test_float_with_real_priors_and_scales(isa):
-    model, lanes = with_real_extremes(stand_in(SMALL)), random_lanes(72, 40)
+    model, net_input = with_real_extremes(stand_in(SMALL)), random_input(72, 40)
     got, want = (
-        relume.create_engine(model, backend=backend, precision="float", threads=threads).run(lanes)
+        relume.create_engine(model, backend=backend, precision="float", threads=threads).run(
+            net_input
+        )
         for backend, threads in (("native", 2), ("torch", 1))
     )
     assert relative_rms(got, want) < (0.01 if "bf16" in isa else 1e-4)
@@ -103,27 +107,27 @@ def test_float_with_real_priors_and_scales(isa):
 
 @pytest.mark.parametrize("precision", ["float", "fp8"])
 def test_threads_and_earlier_frames_change_nothing(isa, precision):
-    model, lanes = stand_in(LAYOUTS["like-nvidia"]), random_lanes(136, 72)
-    want = relume.create_engine(model, precision=precision, threads=1).run(lanes)
+    model, net_input = stand_in(LAYOUTS["like-nvidia"]), random_input(136, 72)
+    want = relume.create_engine(model, precision=precision, threads=1).run(net_input)
     for threads in (2, 3, 7):
         engine = relume.create_engine(model, precision=precision, threads=threads)
-        engine.run(random_lanes(40, 40))
-        engine.run(np.full_like(lanes, np.nan))
-        assert np.array_equal(engine.run(lanes), want)
+        engine.run(random_input(40, 40))
+        engine.run(np.full_like(net_input, np.nan))
+        assert np.array_equal(engine.run(net_input), want)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_compact_weights_and_steps_equal_fused_windows(isa, layout, monkeypatch):
-    model, lanes = stand_in(LAYOUTS[layout]), random_lanes(136, 72)
-    want = relume.create_engine(model, threads=1).run(lanes)
+    model, net_input = stand_in(LAYOUTS[layout]), random_input(136, 72)
+    want = relume.create_engine(model, threads=1).run(net_input)
     monkeypatch.setattr(packing, "COMPACT_WIDTH", 32)
     for threads in (1, 64):
-        assert np.array_equal(relume.create_engine(model, threads=threads).run(lanes), want)
+        assert np.array_equal(relume.create_engine(model, threads=threads).run(net_input), want)
 
 
 def test_one_engine_called_from_several_threads():
     engine = relume.create_engine(small_model())
-    inputs = [random_lanes(8 * n, 64) for n in range(1, 13)]
+    inputs = [random_input(8 * n, 64) for n in range(1, 13)]
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(engine.run, inputs))
     assert all(np.array_equal(r, engine.run(x)) for r, x in zip(results, inputs, strict=True))
@@ -131,16 +135,16 @@ def test_one_engine_called_from_several_threads():
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="no fork here")
 def test_an_engine_survives_a_fork():
-    engine, lanes = relume.create_engine(small_model(), threads=3), random_lanes(32, 32)
-    want, context = engine.run(lanes), multiprocessing.get_context("fork")
+    engine, net_input = relume.create_engine(small_model(), threads=3), random_input(32, 32)
+    want, context = engine.run(net_input), multiprocessing.get_context("fork")
     results = context.Queue()
-    context.Process(target=lambda: results.put(engine.run(lanes)), daemon=True).start()
+    context.Process(target=lambda: results.put(engine.run(net_input)), daemon=True).start()
     assert np.array_equal(results.get(timeout=60), want)
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
 @pytest.mark.parametrize("shape", [(8, 8), (8, 8, 3), (0, 8, 16), (8, 12, 16)])
-def test_wrong_lanes_are_refused(backend, shape):
+def test_a_wrong_input_is_refused(backend, shape):
     with pytest.raises(relume.RelumeError, match=r"relume\.Renderer"):
         relume.create_engine(small_model(), backend=backend).run(np.zeros(shape, np.float32))
 

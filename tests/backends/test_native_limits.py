@@ -23,9 +23,9 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's limi
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="no timer signals here")
 @pytest.mark.parametrize("threads", [1, 2])
 def test_ctrl_c_stops_a_block_half_way_and_the_engine_goes_on(threads):
-    model, lanes = stand_in(Layout((Level(32, 1),), Level(32, 1))), np.ones((8, 8, 16), "f4")
+    model, net_input = stand_in(Layout((Level(32, 1),), Level(32, 1))), np.ones((8, 8, 16), "f4")
     engine = relume.create_engine(model, backend="native", precision="float", threads=threads)
-    want, plan = engine.run(lanes), make_plan(model.layout, Size(512, 512))
+    want, plan = engine.run(net_input), make_plan(model.layout, Size(512, 512))
     buffers = engine.make_buffers(plan)  # 65,536 tokens attend to each other: seconds of work
     buffers.levels[1][:] = 1
     handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
@@ -37,7 +37,7 @@ def test_ctrl_c_stops_a_block_half_way_and_the_engine_goes_on(threads):
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, handler)
     assert (buffers.levels[1] == 1).all()  # a block writes its result last
-    assert np.array_equal(engine.run(lanes), want)
+    assert np.array_equal(engine.run(net_input), want)
 
 
 SHORT_OF_MEMORY = """
@@ -58,14 +58,14 @@ def native(model, **options):
     return relume.create_engine(model, backend="native", **{"threads": 1} | options)
 
 wide = stand_in(Layout((Level(32, 1),), Level(1024, 2)))
-engine, lanes = native(wide), np.zeros((256, 256, 16), "f4")
-want = engine.run(lanes[:8, :8])
+engine, net_input = native(wide), np.zeros((256, 256, 16), "f4")
+want = engine.run(net_input[:8, :8])
 attempt(5, lambda: native(wide, precision="float"))
 attempt(50, lambda: native(sys.argv[1], threads=1000))
 attempt(5, lambda: engine.run(np.broadcast_to(0.0, (2048, 2048, 16))))
-attempt(5, lambda: engine.run(lanes))  # the levels, in NumPy
-attempt(150, lambda: engine.run(lanes))  # the global stage's tiles, in C++
-assert np.array_equal(engine.run(lanes[:8, :8]), want)
+attempt(5, lambda: engine.run(net_input))  # the levels, in NumPy
+attempt(150, lambda: engine.run(net_input))  # the global stage's tiles, in C++
+assert np.array_equal(engine.run(net_input[:8, :8]), want)
 """
 
 
@@ -81,13 +81,13 @@ def test_failed_allocations_are_errors_and_the_engine_goes_on():
 def test_the_kernels_refuse_arrays_of_the_wrong_shape():
     engine = relume.create_engine(small_model(), backend="native")
     small, large = (make_plan(engine.layout, Size(side, side)) for side in (8, 32))
-    buffers, lanes = engine.make_buffers(large), np.zeros((8, 8, 16), "f4")
+    buffers, net_input = engine.make_buffers(large), np.zeros((8, 8, 16), "f4")
     for block, name in ((small.blocks[0], "input"), (small.blocks[-1], "head")):
         with pytest.raises(ValueError, match=f"wrong {name}"):
-            engine.run_block(block, buffers, lanes, None, lanes[..., :4].copy())
-    picture = np.zeros((8, 8, 3), "f4")
+            engine.run_block(block, buffers, net_input, None, net_input[..., :4].copy())
+    image = np.zeros((8, 8, 3), "f4")
     with pytest.raises(ValueError, match="wrong motion"):
-        _kernels.reproject(engine.isa, engine.pool, picture, picture, picture.copy())
+        _kernels.reproject(engine.isa, engine.pool, image, image, image.copy())
 
 
 V1 = "sys/fs/cgroup/cpu,cpuacct"

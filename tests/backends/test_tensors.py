@@ -148,11 +148,9 @@ def test_bad_tensors(arguments, message):
 
 @pytest.mark.parametrize("change", [0.29, 0.31])
 def test_a_cut_is_the_same_on_the_device(change):
-    pictures = np.zeros_like(MASK), MASK * np.float32(change / 0.5), MOTION
-    moved = TensorPasses(None).supplied_motion(*map(torch.tensor, pictures))
-    assert (
-        (moved is None) == (PixelPasses(None).supplied_motion(*pictures) is None) == (change > 0.3)
-    )
+    images = np.zeros_like(MASK), MASK * np.float32(change / 0.5), MOTION
+    moved = TensorPasses(None).supplied_motion(*map(torch.tensor, images))
+    assert (moved is None) == (PixelPasses(None).supplied_motion(*images) is None) == (change > 0.3)
 
 
 def test_the_noise_has_the_same_integers():
@@ -182,13 +180,13 @@ def test_filters_match_those_for_arrays(name, size, options):
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
-def test_a_stream_goes_on_from_an_exported_past(backend):
+def test_a_stream_goes_on_from_a_state_dict(backend):
     first, second = (Renderer(MODEL, threads=1, backend=backend) for _ in range(2))
     assert first.state_dict() == ({}, {"past": None})
     first.render(FRAMES[0])
-    past = first.state_dict()
-    assert [type(image) for image in past.tensors.values()] == [np.ndarray] * 2
-    second.load_state_dict(past)
+    saved = first.state_dict()
+    assert [type(image) for image in saved.tensors.values()] == [np.ndarray] * 2
+    second.load_state_dict(saved)
     got, want = (r.render(FRAMES[1], motion="estimate") for r in (second, first))
     np.testing.assert_array_equal(got, want)
     assert second.frames_since_reset == 2
@@ -197,9 +195,11 @@ def test_a_stream_goes_on_from_an_exported_past(backend):
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_transfers_may_run_on_other_threads(backend):
     plain, renderer = (Renderer(MODEL, threads=1, backend=backend) for _ in range(2))
-    home = renderer.context
+    context = renderer.context
     with ThreadPoolExecutor(2) as pool:
-        fetches = [home.download(renderer.render(sent)) for sent in pool.map(home.upload, FRAMES)]
+        fetches = [
+            context.download(renderer.render(sent)) for sent in pool.map(context.upload, FRAMES)
+        ]
         results = [pool.submit(fetch) for fetch in fetches]
     for frame, result in zip(FRAMES, results, strict=True):
         np.testing.assert_array_equal(result.result(), plain.render(frame))

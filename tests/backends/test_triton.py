@@ -150,13 +150,13 @@ def test_a_whole_network_at_changing_sizes():
 
 
 @triton.jit
-def _lanes(out, frame, width, height, key, switches):
+def _input_channels(out, frame, width, height, key, switches):
     slots = tl.arange(0, 64)
     made = frame_input(frame, width, height, key, switches, slots % 8, slots // 8, slots < 64)
     tl.store(out + slots[:, None] * 16 + tl.arange(0, 16)[None, :], made)
 
 
-def picture(*channels):
+def image(*channels):
     return torch.tensor(RNG.random((3, 5, *channels), np.float32))
 
 
@@ -165,14 +165,14 @@ def picture(*channels):
     [
         {},
         {"counter": 2**32 - 1, "style": 2, "tone": 0.3, "structure": 1.7},
-        {"history": picture(3), "auto_mask": True, "structure": 0.4, "skin": float("nan")},
-        {"history": picture(3), "confidence": picture(), "auto_mask": True, "skin": 0.2},
-        *[{"mask": picture(3), "auto_mask": True, "skin": 0.6, "mask_blend": m} for m in range(4)],
+        {"history": image(3), "auto_mask": True, "structure": 0.4, "skin": float("nan")},
+        {"history": image(3), "confidence": image(), "auto_mask": True, "skin": 0.2},
+        *[{"mask": image(3), "auto_mask": True, "skin": 0.6, "mask_blend": m} for m in range(4)],
     ],
 )
-def test_lanes(options):
-    inputs, got = FrameInputs(picture(3), **options), torch.empty((8, 8, 16), dtype=torch.float16)
-    _lanes[(1,)](got, *frame_source(inputs))
+def test_input_channels(options):
+    inputs, got = FrameInputs(image(3), **options), torch.empty((8, 8, 16), dtype=torch.float16)
+    _input_channels[(1,)](got, *frame_source(inputs))
     want = make_input(inputs, Size(8, 8))
     assert torch.equal(got[..., 3:].float(), want[..., 3:])
     np.testing.assert_allclose(got[..., :3], want[..., :3], rtol=1e-3, atol=2e-6)
@@ -218,9 +218,9 @@ def test_pixel_kernels(monkeypatch, dtype, channels):
 def test_the_guided_filter(monkeypatch, shape, repeats):
     interpreted.police(monkeypatch)
     after, small, colour = (RNG.random((*s, 3), np.float32) for s in (shape, shape, (13, 19)))
-    pictures = after - small, small, colour
-    got = TritonPasses(None).enlarge_edit(*map(torch.tensor, pictures), repeats)
-    np.testing.assert_allclose(got, PixelPasses(None).enlarge_edit(*pictures, repeats), atol=2e-4)
+    images = after - small, small, colour
+    got = TritonPasses(None).enlarge_edit(*map(torch.tensor, images), repeats)
+    np.testing.assert_allclose(got, PixelPasses(None).enlarge_edit(*images, repeats), atol=2e-4)
 
 
 @pytest.mark.parametrize("widest", [256, 0])

@@ -24,7 +24,7 @@ def shot(tmp_path):
     return tmp_path / "shot.png"
 
 
-def test_a_picture_is_written_beside_its_input(shot):
+def test_an_image_is_written_beside_its_input(shot):
     run = relume_command("render", shot, "--tone", 0.5, "--intensity", 1.5, "--json")
     report = json.loads(run.stdout)
     assert [report[key] for key in ("model", "backend", "device", "frames")] == [
@@ -148,7 +148,7 @@ def test_a_full_disk_is_explained(tmp_path):
 
 
 @pytest.mark.slow
-def test_bench_reports_shares_of_the_product_rate():
+def test_bench_reports_shares_of_the_matmul_throughput():
     sizes = "--size", "64x48", "--reference-size", "32x32"
     run = relume_command("bench", "--model", FIXTURES / "model-v1.safetensors", *sizes, "--json")
     report = json.loads(run.stdout)

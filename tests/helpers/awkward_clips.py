@@ -8,17 +8,17 @@ from clips import LOSSLESS, write_clip
 import relume
 
 
-def repeating_times(path, pictures):
+def repeating_times(path, images):
     with av.open(str(path), "w") as file:
         video = file.add_stream("ffv1", 25, width=48, height=32)
-        for index, picture in enumerate(pictures):
-            (packet,) = video.encode(av.VideoFrame.from_ndarray(picture, "rgb24"))
+        for index, image in enumerate(images):
+            (packet,) = video.encode(av.VideoFrame.from_ndarray(image, "rgb24"))
             packet.pts = packet.dts = min(index, 2)
             file.mux(packet)
 
 
-def joined_recordings(path, pictures):
-    path.write_bytes(write_clip(path, pictures[:7], sound="ac3").read_bytes() * 2)
+def joined_recordings(path, images):
+    path.write_bytes(write_clip(path, images[:7], sound="ac3").read_bytes() * 2)
 
 
 SLOW = {"time_base": Fraction(5), "sound": "mp2", "seconds_of_sound": 2}
@@ -35,8 +35,8 @@ CLIPS = {
 }
 
 
-def write_awkward(path, pictures):
+def write_awkward(path, images):
     """Returns its options."""
     clip, options = CLIPS[path.name]
-    clip(path, pictures) if callable(clip) else write_clip(path, pictures, **clip)
+    clip(path, images) if callable(clip) else write_clip(path, images, **clip)
     return options

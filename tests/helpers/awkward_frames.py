@@ -44,30 +44,37 @@ def check_stored_result(isa):
 
 def check_float(isa, model):
     """On one thread, which fuses windows, and on three, which take small levels in steps."""
-    lanes = rng.normal(0, 0.5, (8, 40, 16)).astype(np.float32)
-    alone, shared = (engine_on(isa, model, "float", threads).run(lanes) for threads in (1, 3))
+    net_input = rng.normal(0, 0.5, (8, 40, 16)).astype(np.float32)
+    alone, shared = (engine_on(isa, model, "float", threads).run(net_input) for threads in (1, 3))
     assert np.array_equal(alone, shared)
-    assert relative_rms(alone, engine_on("portable", model, "float").run(lanes)) < tolerance(isa)
+    assert relative_rms(alone, engine_on("portable", model, "float").run(net_input)) < tolerance(
+        isa
+    )
 
 
 def check_int8(isa, model):
-    lanes, model = rng.normal(0, 0.5, (8, 40, 16)).astype("f4"), replace(model, precision="float")
+    net_input, model = (
+        rng.normal(0, 0.5, (8, 40, 16)).astype("f4"),
+        replace(model, precision="float"),
+    )
     plain = engine_on(isa, model, "float")
     if _kernels.int8_twin(plain.isa):
-        alone, shared = (engine_on(isa, model, "int8", threads).run(lanes) for threads in (1, 3))
+        alone, shared = (
+            engine_on(isa, model, "int8", threads).run(net_input) for threads in (1, 3)
+        )
         assert np.array_equal(alone, shared)
-        assert relative_rms(alone, plain.run(lanes)) < 0.05
+        assert relative_rms(alone, plain.run(net_input)) < 0.05
 
 
 def check_fp8(isa, model):
     """Block by block on the same input, since roundings that flip would spread."""
-    lanes, head = rng.normal(0, 0.5, (24, 8, 16)).astype(np.float32), np.zeros((24, 8, 4), "f4")
+    net_input, head = rng.normal(0, 0.5, (24, 8, 16)).astype(np.float32), np.zeros((24, 8, 4), "f4")
     plan = make_plan(model.layout, Size(8, 24))
     engines = [engine_on(name, model, "fp8") for name in (isa, "portable")]
     got, want = buffers = [engine.make_buffers(plan) for engine in engines]
     for block in plan.blocks:
         for engine, own in zip(engines, buffers, strict=True):
-            engine.run_block(block, own, lanes, None, head)
+            engine.run_block(block, own, net_input, None, head)
         for first, second in zip(got.levels, want.levels, strict=True):
             assert (first.view(np.uint8) == second.view(np.uint8)).mean() > 0.97, block
             first[:] = second
@@ -90,17 +97,17 @@ def check_pixels(isa, engine, size, dtype, channels):
         assert abs(got - want.astype(float)).max() <= (1 if got.dtype.kind == "u" else 1e-5), step
     CpuPasses(engine).estimate_motion(history, colour)
     if channels == 4 and dtype == "u1":
-        lanes = make_input(inputs, padded_size(engine.layout, inputs.size))
-        assert relative_rms(engine.run_frame(inputs), engine.run(lanes)) < tolerance(isa)
+        net_input = make_input(inputs, padded_size(engine.layout, inputs.size))
+        assert relative_rms(engine.run_frame(inputs), engine.run(net_input)) < tolerance(isa)
 
 
 def check_side_by_side(isa, model):
-    lanes = rng.random((16, 16, 16), np.float32)
+    net_input = rng.random((16, 16, 16), np.float32)
     first, second = (engine_on(isa, model, "fp8") for _ in range(2))
     with ThreadPoolExecutor(3) as pool:
-        heads = list(pool.map(lambda engine: engine.run(lanes), (first, second, first)))
+        heads = list(pool.map(lambda engine: engine.run(net_input), (first, second, first)))
     assert all(np.array_equal(head, heads[0]) for head in heads)
-    first.run(np.full_like(lanes, np.nan))
+    first.run(np.full_like(net_input, np.nan))
 
 
 def check_upscaler(isa):

@@ -26,7 +26,7 @@ def pan(count, width=96, height=64):
 
 def write_clip(
     path,
-    pictures,
+    images,
     *,
     times=None,
     time_base=Fraction(1, 30),
@@ -48,7 +48,7 @@ def write_clip(
         usual = {"crf": "8"} if codec == "libx264" else {}
         video = file.add_stream(codec, rate, usual | (encoder_options or {}))
         context = video.codec_context
-        context.height, context.width = pictures[0].shape[:2]
+        context.height, context.width = images[0].shape[:2]
         context.pix_fmt, context.time_base, video.time_base = pixel_format, time_base, time_base
         context.colorspace, context.color_range, context.color_trc = (
             matrix,
@@ -59,8 +59,8 @@ def write_clip(
         if audio:
             audio.metadata["language"] = "fra"
         file.mux((prepare and prepare(file, video)) or [])
-        for time, picture in zip(times or range(len(pictures)), pictures, strict=True):
-            frame = av.VideoFrame.from_ndarray(picture, "rgb24").reformat(
+        for time, image in zip(times or range(len(images)), images, strict=True):
+            frame = av.VideoFrame.from_ndarray(image, "rgb24").reformat(
                 format=pixel_format,
                 dst_colorspace="ITU709" if matrix == 1 else "ITU601",
                 dst_color_range=1 + full_range,
@@ -137,7 +137,7 @@ def times_of(path):
     return [frame.pts * frame.time_base for frame in frames_of(path)]
 
 
-def pictures_of(path):
+def rgb_frames_of(path):
     return [frame.to_ndarray(format="rgb24") for frame in frames_of(path)]
 
 

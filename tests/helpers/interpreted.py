@@ -36,7 +36,8 @@ def correct(patch):
     )
 
     def call(self, *arguments, **options):
-        if (module := self.fn.__module__) not in patched and not module.startswith("relume"):
+        module = self.fn.__module__
+        if module not in patched and not module.startswith("relume"):
             patched.add(module)
             patch_language(self.fn)
         return self.rewrite()(*arguments, **options)

@@ -27,21 +27,21 @@ SEGMENT = 4
 
 def shots(*lengths, width=48, height=32):
     """Pans, dark and bright in turn, so that each begins with a cut."""
-    pictures = []
+    images = []
     for shot, length in enumerate(lengths):
         wide = scenery(width + length, height, shot) // 2 + np.uint8(125 * (shot % 2))
-        pictures += [wide[:, step : step + width].copy() for step in range(length)]
-    return pictures
+        images += [wide[:, step : step + width].copy() for step in range(length)]
+    return images
 
 
-def write_input(kind, folder, pictures):
+def write_input(kind, folder, images):
     """Returns the input's name, and the output's within a folder of outputs."""
     if kind == "video":
         options = {"sound": "aac", "encoder_options": {"g": "5"}}
-        return write_clip(folder / "in.mp4", pictures, **options), "out.mp4"
+        return write_clip(folder / "in.mp4", images, **options), "out.mp4"
     (folder / "in").mkdir(exist_ok=True)
-    for number, picture in enumerate(pictures):
-        Image.fromarray(picture).save(folder / "in" / f"f{number:04d}.png")
+    for number, image in enumerate(images):
+        Image.fromarray(image).save(folder / "in" / f"f{number:04d}.png")
     return (folder / "in", "") if kind == "folder" else (folder / "in" / "f%04d.png", "f%04d.png")
 
 

@@ -113,7 +113,7 @@ def report(launch, tiles, target):
 
 
 def representatives(target):
-    """Each kernel of the 71-block network; the fused one with a frame's lanes, and widest."""
+    """Each kernel of the 71-block network; the fused one with a frame as its input, and widest."""
     every = launches(NVIDIA_71, target, "fp8").values()
     plain = [one for one in every if one.constants.get("ENTRY") == "none" == one.constants["EXIT"]]
     widest = max(plain, key=lambda one: one.constants["C"])

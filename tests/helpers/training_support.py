@@ -19,17 +19,17 @@ def brighter(frame):
     return (255 * (frame / 255) ** 0.8).astype(np.uint8)
 
 
-def write_pictures(folder, pictures, suffix=".png"):
+def write_images(folder, images, suffix=".png"):
     folder.mkdir(parents=True, exist_ok=True)
-    for n, picture in enumerate(pictures):
-        Image.fromarray(picture).save(folder / f"shot {n:02d}{suffix}")
+    for n, image in enumerate(images):
+        Image.fromarray(image).save(folder / f"shot {n:02d}{suffix}")
 
 
 def own_pairs(folder, count=6):
     """A user's folder, whose targets are brighter than its inputs."""
     frames = [scenery(72, 64, seed) for seed in range(count)]
-    write_pictures(folder / "input", frames)
-    write_pictures(folder / "target", map(brighter, frames), ".webp")
+    write_images(folder / "input", frames)
+    write_images(folder / "target", map(brighter, frames), ".webp")
     return folder
 
 

@@ -8,13 +8,13 @@ import math
 import numpy as np
 
 
-def at(picture, x, y):
-    return picture[min(max(y, 0), len(picture) - 1), min(max(x, 0), picture.shape[1] - 1)]
+def at(image, x, y):
+    return image[min(max(y, 0), len(image) - 1), min(max(x, 0), image.shape[1] - 1)]
 
 
-def bilinear(picture, position):
+def bilinear(image, position):
     (x, fx), (y, fy) = ((math.floor(v - 0.5), (v - 0.5) % 1) for v in position)
-    rows = [(1 - fx) * at(picture, x, y + i) + fx * at(picture, x + 1, y + i) for i in (0, 1)]
+    rows = [(1 - fx) * at(image, x, y + i) + fx * at(image, x + 1, y + i) for i in (0, 1)]
     return (1 - fy) * rows[0] + fy * rows[1]
 
 
@@ -23,11 +23,11 @@ def keys(d):
     return 1.5 * d**3 - 2.5 * d**2 + 1 if d < 1 else -0.5 * d**3 + 2.5 * d**2 - 4 * d + 2
 
 
-def catmull_rom(picture, position):
+def catmull_rom(image, position):
     x, y = (math.floor(v - 0.5) for v in position)
     taps = [(x + i, y + k) for i in range(-1, 3) for k in range(-1, 3) if {i, k} & {0, 1}]
     weights = np.array([keys(i + 0.5 - position[0]) * keys(k + 0.5 - position[1]) for i, k in taps])
-    return weights @ [at(picture, *tap) for tap in taps] / weights.sum()
+    return weights @ [at(image, *tap) for tap in taps] / weights.sum()
 
 
 def sigmoid(v):
@@ -103,21 +103,21 @@ AROUND = [(i, k) for k in (-1, 0, 1) for i in (-1, 0, 1)]
 def detail(w, inputs, head):
     colour, news = inputs[..., :3], inputs[..., :3] - inputs[..., 6:9]
     ring = [(i, k) for k in range(-2, 3) for i in range(-2, 3) if (i or k) and abs(i * k) < 4]
-    picture = np.zeros((3 * len(colour), 3 * colour.shape[1], 3))
+    image = np.zeros((3 * len(colour), 3 * colour.shape[1], 3))
     for y, x in np.ndindex(colour.shape[:2]):
         seen = [at(colour, x + i, y + k) - colour[y, x] for i, k in ring]
         seen = np.hstack([*seen, *(at(news, x + i, y + k) for i, k in AROUND), head[y, x, 18:]])
         hidden = act(affine(w, "detail.second", act(affine(w, "detail.first", seen))))
         drawn = affine(w, "detail.out", hidden) + seen @ w["detail.direct"]
         cell = np.dstack(drawn.reshape(3, 3, 3))
-        picture[3 * y : 3 * y + 3, 3 * x : 3 * x + 3] = colour[y, x] + cell
-    return picture
+        image[3 * y : 3 * y + 3, 3 * x : 3 * x + 3] = colour[y, x] + cell
+    return image
 
 
-def reduce_rows(picture):
+def reduce_rows(image):
     weights, rows = np.array([-0.041348, 0.087289, 0.620214, 0.372129, -0.038285]), []
-    for o in range(len(picture) * 2 // 3):
-        taps = picture[np.clip(math.floor(1.5 * (o + 0.5)) + np.arange(-2, 3), 0, len(picture) - 1)]
+    for o in range(len(image) * 2 // 3):
+        taps = image[np.clip(math.floor(1.5 * (o + 0.5)) + np.arange(-2, 3), 0, len(image) - 1)]
         total = np.tensordot(weights[::-1] if o % 2 else weights, taps, 1)
         rows.append(np.clip(total, taps.min(0), taps.max(0)))
     return np.array(rows)
@@ -151,8 +151,8 @@ def frame(weights, old, colour, motion, depth, jitter, size, hdr):
         inputs[y, x, :15] = np.tile(t(e * c[y, x]), 5)
         for slot, q in enumerate([*(s * (u + moves[y, x])), s * (u + j + m_c)], 1):
             if valid(q):
-                past = t(e / e_old * untone(bilinear(old["reduced"], q / 2)))
-                inputs[y, x, 3 * slot : 3 * slot + 3] = past
+                history = t(e / e_old * untone(bilinear(old["reduced"], q / 2)))
+                inputs[y, x, 3 * slot : 3 * slot + 3] = history
         if valid(s * (u + m_a)):
             inputs[y, x, 15:19] = bilinear(old["features"], u + m_a + old["jitter"])
         if old:

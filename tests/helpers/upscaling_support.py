@@ -47,13 +47,13 @@ def view(width, height, frame=0, shift=(0, 0), factor=1, pan=(1.5, -1), card=Fal
     """The picture, motion and depth of a panning scene, with a card before it if wanted."""
     y, x = (np.mgrid[: round(height * factor), : round(width * factor)] + 0.5) / factor
     x, y = x - shift[0], y - shift[1]
-    picture = waves(x + frame * pan[0], y + frame * pan[1])
+    image = waves(x + frame * pan[0], y + frame * pan[1])
     motion, depth = np.full((*x.shape, 2), pan, np.float32), np.full(x.shape, 12, np.float32)
     if card:
         inside = (abs(x - 14 - 5 * frame) < 9) & (abs(y - height / 2) < 12)
-        picture[inside] = waves(x - 5 * frame, y, 1)[inside] / 3
+        image[inside] = waves(x - 5 * frame, y, 1)[inside] / 3
         motion[inside], depth[inside] = (-5, 0), 8
-    return picture, motion, depth
+    return image, motion, depth
 
 
 def write_sequence(folder, count=6, size=(48, 40), jitters=JITTERS, **scene):
@@ -61,8 +61,8 @@ def write_sequence(folder, count=6, size=(48, 40), jitters=JITTERS, **scene):
     folder.mkdir(exist_ok=True)
     table = {n: jitters[n % len(jitters)] for n in range(1, count + 1)}
     for n, shift in table.items():
-        picture, motion, depth = view(*size, n, shift, **scene)
-        Image.fromarray(np.rint(255 * picture).astype(np.uint8)).save(folder / f"f{n}.png")
+        image, motion, depth = view(*size, n, shift, **scene)
+        Image.fromarray(np.rint(255 * image).astype(np.uint8)).save(folder / f"f{n}.png")
         np.save(folder / f"m{n}.npy", motion)
         np.save(folder / f"d{n}.npy", depth)
     (folder / "jitter.csv").write_text(jitter_to_text(table))

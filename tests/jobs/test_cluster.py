@@ -9,7 +9,7 @@ import cv2
 import psutil
 import pytest
 import ray
-from clips import LOSSLESS, packets_of, pictures_of, times_of, write_clip
+from clips import LOSSLESS, packets_of, rgb_frames_of, times_of, write_clip
 from furniture import small_options, write_library
 from long_jobs import contents, render, shots, write_input
 from ray_cluster import kill_a_node, two_nodes
@@ -73,7 +73,7 @@ def test_a_node_that_is_killed_midway_leaves_no_trace(tmp_path, cluster, caplog)
     result = render(source, tmp_path / "spread.mkv", **options)
     assert "was lost" in caplog.text
     assert (result.frames, result.backend) == (48, "native")
-    assert min(map(cv2.PSNR, pictures_of(result.output), pictures_of(alone))) >= 45
+    assert min(map(cv2.PSNR, rgb_frames_of(result.output), rgb_frames_of(alone))) >= 45
     assert times_of(result.output) == times_of(alone)
     assert packets_of(result.output, "audio") == packets_of(alone, "audio")
     assert list(contents(tmp_path)) == ["alone.mkv", "in.mkv", "spread.mkv"]

@@ -50,7 +50,8 @@ def test_a_call_that_kills_three_workers_ends_the_job(tmp_path):
 def test_it_goes_on_from_one_machine_without_ray_or_a_socket(tmp_path):
     source, name = write_input("sequence", tmp_path, shots(12))
     interrupted(source, tmp_path / "out" / name, 10, model="default")
-    (watch := tmp_path / "watch").mkdir()
+    watch = tmp_path / "watch"
+    watch.mkdir()
     (watch / "sitecustomize.py").write_text(WATCH)
     (tmp_path / "script.py").write_text(SCRIPT)
     command = [sys.executable, tmp_path / "script.py", "render", source]

@@ -16,7 +16,7 @@ from clips import (
     frames_of,
     packets_of,
     pan,
-    pictures_of,
+    rgb_frames_of,
     times_of,
     write_clip,
     write_frames,
@@ -30,7 +30,7 @@ from relume.geometry import Size
 from relume.jobs import segments
 from relume.models import registry, store
 
-PICTURES = shots(9, 5)
+IMAGES = shots(9, 5)
 
 
 @pytest.fixture(autouse=True)
@@ -39,9 +39,9 @@ def short_segments(monkeypatch):
 
 
 class Job:
-    def __init__(self, kind, folder, pictures=PICTURES):
+    def __init__(self, kind, folder, images=IMAGES):
         self.kind, self.root, self.folder = kind, folder, folder / "out"
-        self.source, self.name = write_input(kind, folder, pictures)
+        self.source, self.name = write_input(kind, folder, images)
         self.output = self.folder / self.name
 
     def unbroken(self, **options):
@@ -78,13 +78,13 @@ def killed(tmp_path_factory):
 
 
 def test_thirty_frames_stopped_at_17_go_on_with_their_history(tmp_path):
-    pictures = shots(30)
-    job = Job("sequence", tmp_path, pictures)
+    images = shots(30)
+    job = Job("sequence", tmp_path, images)
     job.stop(17)
     assert job.resume() == 16
     renderer = relume.Renderer(MODEL, threads=1)
-    for path, picture in zip(sorted(job.folder.iterdir()), pictures, strict=True):
-        assert np.array_equal(Image.open(path), renderer.render(picture, motion="estimate"))
+    for path, image in zip(sorted(job.folder.iterdir()), images, strict=True):
+        assert np.array_equal(Image.open(path), renderer.render(image, motion="estimate"))
 
 
 @pytest.mark.xdist_group("kills")
@@ -98,7 +98,7 @@ def test_a_kill_at_any_moment_loses_one_segment_and_changes_nothing(job, killed,
     for moment in [*rng.integers(1, calls, 12), *(calls - rng.integers(calls // 20, size=4))]:
         shutil.rmtree(job.folder)
         _, reached = killed(job.source, job.output, job.folder, moment, power_cut)
-        if moment % 3 == 0 and reached < len(PICTURES):  # and again while it resumes
+        if moment % 3 == 0 and reached < len(IMAGES):  # and again while it resumes
             reached = killed(job.source, job.output, job.folder, moment // 2, power_cut)[1]
         named = {name: data for name, data in contents(job.folder).items() if name[0] != "."}
         assert named.items() <= wanted.items(), "a half-written file has its final name"
@@ -200,10 +200,10 @@ def test_a_changed_mask_is_noticed(job):
 def test_a_changed_input_is_noticed_and_a_copied_one_is_not(job):
     wanted = job.unbroken()
     job.stop()
-    write_input(job.kind, job.root, [*PICTURES[:5], PICTURES[0], *PICTURES[6:]])
+    write_input(job.kind, job.root, [*IMAGES[:5], IMAGES[0], *IMAGES[6:]])
     with pytest.raises(relume.RelumeError, match="has changed: the input"):
         job.resume()
-    write_input(job.kind, job.root, PICTURES)
+    write_input(job.kind, job.root, IMAGES)
     assert (job.resume(threads=2), job.kind == "video" or contents(job.folder) == wanted) == (
         8,
         True,
@@ -213,9 +213,9 @@ def test_a_changed_input_is_noticed_and_a_copied_one_is_not(job):
 def test_a_changed_part_of_a_playlist_is_noticed(video):
     video.source = video.root / "in.m3u8"
     video.source.write_text("#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\na.ts\n#EXT-X-ENDLIST\n")
-    write_clip(video.root / "a.ts", PICTURES, encoder_options={"g": "1"})
+    write_clip(video.root / "a.ts", IMAGES, encoder_options={"g": "1"})
     video.stop()
-    write_clip(video.root / "a.ts", [PICTURES[3], *PICTURES[1:]], encoder_options={"g": "1"})
+    write_clip(video.root / "a.ts", [IMAGES[3], *IMAGES[1:]], encoder_options={"g": "1"})
     with pytest.raises(relume.RelumeError, match="the input"):
         video.resume()
 
@@ -223,7 +223,7 @@ def test_a_changed_part_of_a_playlist_is_noticed(video):
 def test_a_frame_that_is_still_to_come_may_be_replaced(tmp_path):
     job = Job("sequence", tmp_path)
     job.stop()
-    Image.fromarray(PICTURES[0]).save(tmp_path / "in" / "f0012.png")
+    Image.fromarray(IMAGES[0]).save(tmp_path / "in" / "f0012.png")
     assert (job.resume(), contents(job.folder)) == (8, job.unbroken())
 
 
@@ -266,7 +266,9 @@ def test_a_second_run_is_turned_away(job):
     wanted, outcomes = job.unbroken(), []
 
     def second(done, _):
-        for options in ({}, {"resume": True}, {"overwrite": True, "seed": 1}) * (done == 6):
+        if done != 6:
+            return
+        for options in ({}, {"resume": True}, {"overwrite": True, "seed": 1}):
             with pytest.raises(relume.RelumeError, match="Another run is writing"):
                 render(job.source, job.output, **options)
             outcomes.append(options)
@@ -327,7 +329,7 @@ def test_a_stored_job_of_version_1_is_finished(tmp_path):
     render(folder / "in.mkv", folder / "out.mov", progress=lambda *r: reports.append(r), **options)
     render(folder / "in.mkv", folder / "unbroken.mov", **options)
     assert reports[0][0] == 2
-    got, wanted = (pictures_of(folder / name) for name in ("out.mov", "unbroken.mov"))
+    got, wanted = (rgb_frames_of(folder / name) for name in ("out.mov", "unbroken.mov"))
     assert abs(np.subtract(got, wanted, dtype=int)).mean() < 2  # it is from another CPU
     assert times_of(folder / "out.mov") == times_of(folder / "in.mkv")
     assert len(list(folder.iterdir())) == 3
@@ -349,7 +351,8 @@ def test_a_job_of_the_release_goes_on_with_what_default_meant(tmp_path, monkeypa
 
 def test_a_job_of_a_retired_model_goes_on_with_its_file(video):
     retired = replace(MODEL, name="default-3")
-    store.save(retired, path := video.root / "fetched.safetensors")
+    path = video.root / "fetched.safetensors"
+    store.save(retired, path)
     video.stop(model=retired)
     with pytest.raises(relume.RelumeError, match=r"git show 40a68e3:\S*/default-3.safetensors"):
         video.resume(model="default")
@@ -365,12 +368,12 @@ def test_a_job_of_a_retired_model_goes_on_with_its_file(video):
 def test_segments_join_in_every_codec(tmp_path, monkeypatch, name, codec, length):
     monkeypatch.setattr(segments, "MAX_SEGMENT_FRAMES", length)
     times = [5, 6, 7, 90, 280, 313, 314, 315, 880, 881, 882, 883, 990][: 2 * length + 3]
-    pictures = pan(len(times), 64, 64)
-    source = write_clip(tmp_path / "in.mkv", pictures, times=times, time_base=MILLISECOND)
+    images = pan(len(times), 64, 64)
+    source = write_clip(tmp_path / "in.mkv", images, times=times, time_base=MILLISECOND)
     interrupted(source, tmp_path / name, length + 1, codec=codec, controls=ZERO)
     render(source, tmp_path / name, codec=codec, controls=ZERO, resume=True, threads=3)
     assert times_of(tmp_path / name) == times_of(source)
-    after, before = pictures_of(tmp_path / name), pictures_of(source)
+    after, before = rgb_frames_of(tmp_path / name), rgb_frames_of(source)
     assert abs(np.subtract(after, before, dtype=int)).mean((1, 2, 3)).max() < 5
 
 
@@ -385,7 +388,8 @@ def test_transparency_is_in_every_segment(tmp_path):
 @pytest.mark.parametrize("name", CLIPS)
 def test_any_video_is_entered_at_the_right_frame(tmp_path, caplog, name):
     caplog.set_level("INFO", "relume")
-    options = write_awkward(source := tmp_path / name, PICTURES)
+    source = tmp_path / name
+    options = write_awkward(source, IMAGES)
     interrupted(source, tmp_path / "out.mp4", 10, **options)
     render(source, tmp_path / "out.mp4", resume=True, **options)
     render(source, tmp_path / "unbroken.mp4", **options)
@@ -397,7 +401,7 @@ def test_segments_keep_the_sound_and_change_no_lossless_frame(video, monkeypatch
     parts = render(video.source, video.root / "parts.mkv", codec="ffv1").output
     monkeypatch.undo()
     whole = render(video.source, video.root / "whole.mkv", codec="ffv1").output
-    assert np.array_equal(pictures_of(parts), pictures_of(whole))
+    assert np.array_equal(rgb_frames_of(parts), rgb_frames_of(whole))
     assert packets_of(parts, "audio") == packets_of(whole, "audio") != []
 
 

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 import pytest
 from awkward_clips import CLIPS, write_awkward
-from clips import MODEL, pictures_of, times_of
+from clips import MODEL, rgb_frames_of, times_of
 from hypothesis import given
 from hypothesis import strategies as st
 from long_jobs import KINDS, contents, interrupted, render, shots, take_turns, write_input
@@ -99,7 +99,7 @@ def test_any_video_is_shared_out_whole(tmp_path, turns, monkeypatch, caplog, nam
         render(tmp_path / name, tmp_path / f"{cluster}.mkv", cluster=cluster, **options).output
         for cluster in (None, "two")
     )
-    assert np.array_equal(pictures_of(spread), pictures_of(alone))
+    assert np.array_equal(rgb_frames_of(spread), rgb_frames_of(alone))
     assert times_of(spread) == times_of(alone)
     assert ("entered midway" in caplog.text) <= (name == "repeats.mkv")
 
@@ -133,11 +133,11 @@ def test_a_cluster_s_job_is_finished_alike_anywhere(tmp_path, turns, kind, clust
 def test_a_cluster_goes_on_from_one_machine(tmp_path, turns, lengths):
     source, _ = write_input("video", tmp_path, shots(*lengths))
     options = {"codec": "ffv1", "model": "default"}
-    alone = pictures_of(render(source, tmp_path / "alone.mkv", **options).output)
+    alone = rgb_frames_of(render(source, tmp_path / "alone.mkv", **options).output)
     interrupted(source, tmp_path / "out.mkv", 10, **options)
     both = render(source, tmp_path / "out.mkv", resume=True, cluster="two", **options).output
-    assert np.array_equal(pictures_of(both)[:15], alone[:15])
-    assert min(map(cv2.PSNR, pictures_of(both), alone)) >= 45
+    assert np.array_equal(rgb_frames_of(both)[:15], alone[:15])
+    assert min(map(cv2.PSNR, rgb_frames_of(both), alone)) >= 45
 
 
 @pytest.mark.parametrize("end", [0.5, 0.9])

@@ -6,7 +6,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from pictures import MODEL, load, planes, render, samples, save, save_exr
+from image_support import MODEL, load, planes, render, samples, save, save_exr
 from support import scenery
 
 import relume

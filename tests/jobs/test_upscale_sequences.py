@@ -2,7 +2,7 @@ import shutil
 
 import numpy as np
 import pytest
-from pictures import MODEL, exr_channels, load, planes, save_exr
+from image_support import MODEL, exr_channels, load, planes, save_exr
 from PIL import Image
 from upscaling_support import JITTERS, UPSCALER, upscale, view, write_sequence
 
@@ -14,7 +14,8 @@ from relume.media.sequence import jitter_to_text, read_jitter
 
 @pytest.fixture(scope="module")
 def shot(tmp_path_factory):
-    write_sequence(folder := tmp_path_factory.mktemp("shot"), card=True)
+    folder = tmp_path_factory.mktemp("shot")
+    write_sequence(folder, card=True)
     return folder
 
 
@@ -47,7 +48,8 @@ def change(folder, pattern, function):
 
 
 def change_jitter(folder, function):
-    table = read_jitter(path := folder / "jitter.csv")
+    path = folder / "jitter.csv"
+    table = read_jitter(path)
     path.write_text(jitter_to_text(dict(function(n, np.array(j)) for n, j in table.items())))
 
 

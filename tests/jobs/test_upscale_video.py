@@ -12,14 +12,14 @@ from clips import (
     interlaced_bar,
     packets_of,
     pan,
-    pictures_of,
     planes_of,
+    rgb_frames_of,
     times_of,
     write_clip,
     write_frames,
 )
+from image_support import load
 from long_jobs import contents, shots, take_turns, write_input
-from pictures import load
 from support import FIXTURES
 from upscaling_support import UPSCALER, psnr, upscale
 
@@ -31,13 +31,13 @@ from relume.media.video.reader import VideoReader
 
 
 def test_frames_are_those_of_a_stream_seen_upright_and_sound_and_times_are_kept(tmp_path):
-    pictures, turned = pan(3, 40, 32), lambda _, video: video.set_display_rotation(90)
+    images, turned = pan(3, 40, 32), lambda _, video: video.set_display_rotation(90)
     timing = {"times": [5, 40, 200], "time_base": MILLISECOND, "sound": "aac"}
-    source = write_clip(tmp_path / "in.mkv", pictures, prepare=turned, **timing, **LOSSLESS)
+    source = write_clip(tmp_path / "in.mkv", images, prepare=turned, **timing, **LOSSLESS)
     output = upscale(source, codec="ffv1", factor=1.5, model=UPSCALER)
     stream = relume.Upscaler(UPSCALER, factor=1.5, threads=1)
-    for got, picture in zip(pictures_of(output), pictures, strict=True):
-        assert np.array_equal(np.rot90(got), stream.upscale(np.rot90(picture), motion="estimate"))
+    for got, image in zip(rgb_frames_of(output), images, strict=True):
+        assert np.array_equal(np.rot90(got), stream.upscale(np.rot90(image), motion="estimate"))
     assert frames_of(output)[0].rotation == 90
     assert times_of(output) == times_of(source)
     assert packets_of(output, "audio") == packets_of(source, "audio")
@@ -69,10 +69,12 @@ def test_the_shape_of_pixels_and_a_crop_are_kept(tmp_path):
     source = write_clip(tmp_path / "in.mp4", pan(1, 40, 32), prepare=squeezed)
     with av.open(upscale(source, "out.mkv")) as file:
         assert (file.streams[0].codec_context.width, file.streams[0].sample_aspect_ratio) == (80, 2)
-    info = (reader := VideoReader(source)).frame_source.info
+    reader = VideoReader(source)
+    info = reader.frame_source.info
     reader.close()
     cropped = type(info)(**vars(info) | {"crop": (2, 0, 4, 6), "side_data": {"SPHERICAL": b""}})
-    assert (larger := cropped.enlarged(60, 48)).crop == (3, 0, 6, 9)
+    larger = cropped.enlarged(60, 48)
+    assert larger.crop == (3, 0, 6, 9)
     assert larger.side_data == cropped.side_data
 
 
@@ -85,12 +87,13 @@ def test_mixed_fields_are_named_and_not_flagged_as_fields(tmp_path, caplog):
 
 
 def test_a_video_is_rendered_and_upscaled_in_one_pass(tmp_path):
-    source = write_clip(tmp_path / "in.mkv", pictures := pan(2, 40, 32), **LOSSLESS)
+    images = pan(2, 40, 32)
+    source = write_clip(tmp_path / "in.mkv", images, **LOSSLESS)
     options = {"model": MODEL, "upscaler": UPSCALER, "codec": "ffv1", "threads": 1}
     output = relume.render_file(source, upscale=2, compare="side", **options).output
     renderer, stream = relume.Renderer(MODEL), relume.Upscaler(UPSCALER, threads=1)
-    for got, picture in zip(pictures_of(output), pictures, strict=True):
-        want = stream.upscale(renderer.render(picture, motion="estimate"), motion="estimate")
+    for got, image in zip(rgb_frames_of(output), images, strict=True):
+        want = stream.upscale(renderer.render(image, motion="estimate"), motion="estimate")
         assert np.array_equal(got[:, 80:], want)
 
 
@@ -117,7 +120,8 @@ def test_a_resumed_job_gives_the_frames_of_an_unbroken_one(tmp_path, monkeypatch
     source, name = write_input(kind, tmp_path, shots(5, width=34))
     job(source, tmp_path / "whole" / name)
     with pytest.raises(KeyboardInterrupt):
-        job(source, output := tmp_path / "broken" / name, progress=stop_at(4))
+        output = tmp_path / "broken" / name
+        job(source, output, progress=stop_at(4))
     with pytest.raises(RelumeError, match=r"factor \(from 1\.5 to 2\.0\)"):
         job(source, output, factor=2, resume=True)
     reports = []

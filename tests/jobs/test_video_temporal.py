@@ -2,16 +2,16 @@
 
 import numpy as np
 import pytest
-from clips import LOSSLESS, pictures_of, render, write_clip
+from clips import LOSSLESS, render, rgb_frames_of, write_clip
 from support import scenery
 
 import relume
 
 
-def rendered(folder, pictures, name="in.mkv"):
-    source = write_clip(folder / name, pictures, **LOSSLESS)
+def rendered(folder, images, name="in.mkv"):
+    source = write_clip(folder / name, images, **LOSSLESS)
     return np.array(
-        pictures_of(render(source, f"out-{name}", codec="ffv1", model="default")), float
+        rgb_frames_of(render(source, f"out-{name}", codec="ffv1", model="default")), float
     )
 
 
@@ -33,16 +33,16 @@ def grid(index):
 
 @pytest.mark.parametrize("motion", ["estimated", "true", "wrong"])
 def test_a_panning_grid_stays_straight(tmp_path, monkeypatch, motion):
-    pictures = [grid(index) for index in range(16)]
+    images = [grid(index) for index in range(16)]
     if motion == "estimated":
-        last = rendered(tmp_path, pictures)[-1]
+        last = rendered(tmp_path, images)[-1]
     else:
         vectors = np.broadcast_to(np.float32([-0.5, 0]), (64, 96, 2))
         if motion == "wrong":
             vectors = np.random.default_rng(0).normal(0, 3, vectors.shape)
         renderer = relume.Renderer(threads=1)
-        last = [renderer.render(picture, motion=vectors) for picture in pictures][-1]
-        alone = relume.Renderer(threads=1, seed=15).render(pictures[-1])
+        last = [renderer.render(image, motion=vectors) for image in images][-1]
+        alone = relume.Renderer(threads=1, seed=15).render(images[-1])
         assert not np.array_equal(last, alone), "the history was not used"
     between_lines = [row for row in range(8, 56) if 2 <= row % 8 <= 6]
     cells = last.mean(2)[between_lines, 12:84].reshape(-1, 9, 8)
@@ -54,10 +54,10 @@ def test_a_panning_grid_stays_straight(tmp_path, monkeypatch, motion):
 @pytest.mark.parametrize("crossed", [False, True])
 def test_what_is_still_neither_flickers_nor_pumps(tmp_path, crossed):
     scene = scenery(128, 96)
-    pictures = [scene.copy() for _ in range(16)]
-    for step, picture in enumerate(pictures[4:13] if crossed else ()):
-        picture[4:12, 3 * step : 3 * step + 8] = 255
-    still = rendered(tmp_path, pictures)[:, 40:, 50:]
+    images = [scene.copy() for _ in range(16)]
+    for step, image in enumerate(images[4:13] if crossed else ()):
+        image[4:12, 3 * step : 3 * step + 8] = 255
+    still = rendered(tmp_path, images)[:, 40:, 50:]
     edit = abs(still[0] - scene[40:, 50:]).mean()
     assert edit > 1
     assert abs(np.diff(still, axis=0)).mean((1, 2, 3)).max() < 0.15 * edit

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from pictures import MODEL, ZERO, chunk, render, with_chunks
+from image_support import MODEL, ZERO, chunk, render, with_chunks
 from PIL import Image, ImageSequence
 from support import scenery
 

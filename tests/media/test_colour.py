@@ -8,7 +8,7 @@ import imagecodecs
 import numpy as np
 import pytest
 import tifffile
-from pictures import (
+from image_support import (
     MODEL,
     P3,
     SRGB,
@@ -52,7 +52,8 @@ def notes(caplog):
     ids=["p3", "adobe"],
 )
 def test_a_profile_stays_and_wide_colours_are_not_clipped(tmp_path, name, profile):
-    Image.fromarray(PATCHES).save(source := tmp_path / name, icc_profile=profile, subsampling=0)
+    source = tmp_path / name
+    Image.fromarray(PATCHES).save(source, icc_profile=profile, subsampling=0)
     before = load(source)
     seen = converted(before, profile, SRGB)
     assert abs(display.preview(source) * 255 - seen).max() < 1.5
@@ -126,7 +127,8 @@ def test_hidden_colour_has_no_effect(tmp_path, suffix):
         pixels = pixels if suffix == ".exr" else np.round(pixels * 255).astype(np.uint8)
         source = save(tmp_path / f"{seed}{suffix}", pixels)
         assert np.array_equal(load(render(source, f"zero{seed}{suffix}", controls=ZERO)), pixels)
-        results.append(output := load(render(source, f"out{seed}{suffix}")))
+        output = load(render(source, f"out{seed}{suffix}"))
+        results.append(output)
         assert np.array_equal(output[..., 3], pixels[..., 3])
         assert np.array_equal(output[alpha[..., 0] == 0], pixels[alpha[..., 0] == 0])
         assert not np.array_equal(output, pixels)
@@ -141,7 +143,9 @@ def test_a_premultiplied_edge_gains_no_dark_patches(tmp_path, suffix):
     for name, pixels in (("disc", np.dstack([flat * alpha, alpha])), ("flat", flat)):
         path = tmp_path / f"{name}{suffix}"
         if suffix == ".tif":
-            tifffile.imwrite(path, pixels, photometric="rgb", extrasamples=[1] * (name == "disc"))
+            tifffile.imwrite(
+                path, pixels, photometric="rgb", extrasamples=[1] if name == "disc" else []
+            )
         else:
             save(path, pixels)
         results.append(render(path, f"out-{name}{suffix}", model="default"))
@@ -224,7 +228,8 @@ colorspaces:
 
 
 def test_an_opencolorio_view_is_the_proxy(tmp_path, monkeypatch, fp32):
-    (config := tmp_path / "config.ocio").write_text(CONFIG)
+    config = tmp_path / "config.ocio"
+    config.write_text(CONFIG)
     pixels = samples(3, "float32")
     source = save(tmp_path / "in.exr", pixels)
     seen = load(render(source, "seen.png", view="root", ocio=config, controls=ZERO))
@@ -290,7 +295,7 @@ def test_a_windows_hdr_screenshot(tmp_path, caplog):
     assert "tone-mapped" in caplog.text
 
 
-def test_hdr_options_on_an_ordinary_picture_are_named(tmp_path, caplog):
+def test_hdr_options_on_an_ordinary_image_are_named(tmp_path, caplog):
     render(save(tmp_path / "in.png", samples()), exposure=1, layer="Combined")
     assert "is not HDR" in caplog.text and "is no EXR" in caplog.text
 

@@ -4,7 +4,7 @@ import numpy as np
 import OpenEXR
 import OpenImageIO
 import pytest
-from pictures import ZERO, exr_channels, load, planes, render, samples, save_exr
+from image_support import ZERO, exr_channels, load, planes, render, samples, save_exr
 
 import relume
 
@@ -82,8 +82,8 @@ def test_any_storage_is_exact_at_zero(tmp_path, compression, tile):
 
 
 def test_a_mipmapped_texture_names_what_it_loses(tmp_path, caplog):
-    source, picture = tmp_path / "in.exr", OpenImageIO.ImageBuf(samples(3, "float32", 32, 32))
-    assert OpenImageIO.ImageBufAlgo.make_texture(OpenImageIO.MakeTxTexture, picture, str(source))
+    source, image = tmp_path / "in.exr", OpenImageIO.ImageBuf(samples(3, "float32", 32, 32))
+    assert OpenImageIO.ImageBufAlgo.make_texture(OpenImageIO.MakeTxTexture, image, str(source))
     assert np.array_equal(load(render(source, controls=ZERO)), load(source))
     assert "mipmaps" in caplog.text
 

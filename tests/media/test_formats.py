@@ -8,7 +8,7 @@ import numpy as np
 import pillow_heif
 import pytest
 import tifffile
-from pictures import (
+from image_support import (
     MODEL,
     P3,
     SRGB,
@@ -30,7 +30,7 @@ from relume.media.pixels import to_float
 
 pillow_heif.register_heif_opener()
 SUFFIXES = [format.suffixes[0] for format in formats.FORMATS]
-PICTURE = Image.fromarray(samples())
+IMAGE = Image.fromarray(samples())
 STORED = [
     *itertools.product([".png", ".tif", ".jxl"], [1, 2, 3, 4], ["uint8", "uint16"]),
     *itertools.product([".tif", ".exr", ".jxl"], [1, 3, 4], ["float16", "float32"]),
@@ -77,10 +77,10 @@ def test_a_16_bit_ramp_keeps_its_steps(tmp_path, suffix, channels):
 def test_grey_is_tagged_as_what_it_is(tmp_path, suffix, channels, dtype):
     pixels = np.full((8, 8, channels), np.iinfo(dtype).max, dtype)
     pixels[..., 0] //= 2
-    picture = image_io.read(
+    image = image_io.read(
         ReadRequest(render(save(tmp_path / "in.png", pixels), f"out{suffix}", controls=ZERO))
     )
-    light = picture.space.transfer.decode(to_float(picture.pixels[..., :3]))
+    light = image.space.transfer.decode(to_float(image.pixels[..., :3]))
     assert light == pytest.approx(0.213, abs=0.004)
 
 
@@ -100,7 +100,7 @@ def test_every_format_holds_one_pixel_and_is_known_by_content(tmp_path, suffix):
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
 @pytest.mark.parametrize(("channels", "dtype"), [(1, "uint16"), (2, "uint8"), (4, "uint16")])
-def test_any_picture_goes_into_any_format(tmp_path, suffix, channels, dtype):
+def test_any_image_goes_into_any_format(tmp_path, suffix, channels, dtype):
     pixels = samples(channels, dtype)
     if channels > 1:
         pixels[..., -1] = np.iinfo(dtype).max
@@ -124,7 +124,7 @@ def test_profile_exif_and_xmp_survive(tmp_path, suffix):
         {0x9003: "2020:01:02 03:04:05"},
         {1: "N"},
     )
-    PICTURE.save(tmp_path / "in.jpg", icc_profile=P3, exif=exif, xmp=xmp)
+    IMAGE.save(tmp_path / "in.jpg", icc_profile=P3, exif=exif, xmp=xmp)
     crossed = render(tmp_path / "in.jpg", f"crossed{suffix}")
     for path in (crossed, render(crossed, f"again{suffix}"), render(crossed, "back.jpg")):
         with Image.open(path) as output:
@@ -136,7 +136,7 @@ def test_profile_exif_and_xmp_survive(tmp_path, suffix):
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_a_wide_colour_looks_the_same_in_every_format(tmp_path, suffix):
-    PICTURE.save(tmp_path / "in.png", icc_profile=P3)
+    IMAGE.save(tmp_path / "in.png", icc_profile=P3)
     crossed = render(tmp_path / "in.png", f"crossed{suffix}", controls=ZERO, quality=100)
     again = image_io.read(
         ReadRequest(render(crossed, f"again{suffix}", controls=ZERO, quality=100))
@@ -152,10 +152,10 @@ def test_a_wide_colour_looks_the_same_in_every_format(tmp_path, suffix):
 
 @pytest.mark.parametrize("code", range(1, 9))
 @pytest.mark.parametrize("kind", ["PNG", "TIFF", "WEBP", "HEIF", "AVIF"])
-def test_the_network_sees_the_picture_upright(tmp_path, kind, code):
+def test_the_network_sees_the_image_upright(tmp_path, kind, code):
     exif = Image.Exif()
     exif[0x0112] = code
-    PICTURE.save(tmp_path / "in", kind, exif=exif.tobytes(), lossless=True, speed=10)
+    IMAGE.save(tmp_path / "in", kind, exif=exif.tobytes(), lossless=True, speed=10)
     output = relume.render_file(tmp_path / "in", model=MODEL, quality=100).output
     before, after = (
         np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(path.read_bytes()))))
@@ -166,10 +166,10 @@ def test_the_network_sees_the_picture_upright(tmp_path, kind, code):
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
-def test_a_turned_picture_is_turned_once_in_every_format(tmp_path, suffix):
+def test_a_turned_image_is_turned_once_in_every_format(tmp_path, suffix):
     exif = Image.Exif()
     exif[0x0112] = 6
-    PICTURE.save(tmp_path / "in.png", exif=exif)
+    IMAGE.save(tmp_path / "in.png", exif=exif)
     crossed = render(tmp_path / "in.png", f"crossed{suffix}", controls=ZERO, quality=100)
     shown = to_float(display.preview(crossed))
     assert shown.shape == (24, 16, 3)
@@ -180,7 +180,7 @@ def test_a_turned_picture_is_turned_once_in_every_format(tmp_path, suffix):
     "suffix", [".png", ".jpg", ".tif", ".avif", ".heic", ".exr", ".hdr", ".gif", ".bmp", ".tga"]
 )
 def test_the_pixels_shape_is_kept_or_named(tmp_path, caplog, suffix):
-    PICTURE.save(tmp_path / "in.png")
+    IMAGE.save(tmp_path / "in.png")
     source = with_chunks(tmp_path / "in.png", chunk(b"pHYs", struct.pack(">IIB", 1, 2, 0)))
     aspect = image_io.read(
         ReadRequest(render(render(source, f"once{suffix}"), f"twice{suffix}"))
@@ -188,10 +188,10 @@ def test_the_pixels_shape_is_kept_or_named(tmp_path, caplog, suffix):
     assert aspect == 2 or (suffix in (".bmp", ".tga") and "the pixels' shape" in caplog.text)
 
 
-def test_a_jpeg_keeps_its_segments_and_its_attached_picture(tmp_path):
+def test_a_jpeg_keeps_its_segments_and_its_attached_image(tmp_path):
     gain_map = Image.new("RGB", (6, 4), (9, 99, 199))
     iptc = b"\xff\xed\0\x14Photoshop 3.0\0news"
-    PICTURE.save(tmp_path / "in.jpg", "MPO", save_all=True, append_images=[gain_map], comment=b"hi")
+    IMAGE.save(tmp_path / "in.jpg", "MPO", save_all=True, append_images=[gain_map], comment=b"hi")
     data = (tmp_path / "in.jpg").read_bytes()
     (tmp_path / "in.jpg").write_bytes(data[:20] + iptc + data[20:])
     output = render(tmp_path / "in.jpg")
@@ -202,9 +202,9 @@ def test_a_jpeg_keeps_its_segments_and_its_attached_picture(tmp_path):
         assert abs(np.asarray(image, int) - np.asarray(gain_map)).max() < 3
 
 
-def test_a_heic_keeps_its_other_pictures(tmp_path):
+def test_a_heic_keeps_its_other_images(tmp_path):
     second = Image.new("RGB", (16, 16), (9, 99, 199))
-    PICTURE.save(tmp_path / "in.heic", save_all=True, append_images=[second])
+    IMAGE.save(tmp_path / "in.heic", save_all=True, append_images=[second])
     before, after = (
         pillow_heif.open_heif(p) for p in (tmp_path / "in.heic", render(tmp_path / "in.heic"))
     )
@@ -240,7 +240,7 @@ def test_a_tiff_keeps_its_pages_tags_and_extra_channels(tmp_path, caplog):
     [*itertools.product(["TIFF", "BMP", "TGA", "GIF"], ["P", "1"]), ("TIFF", "PA"), ("TGA", "LA")],
 )
 def test_palettes_and_bitmaps_are_exact_at_zero(tmp_path, kind, mode):
-    image = PICTURE.convert(mode)
+    image = IMAGE.convert(mode)
     image.save(tmp_path / "in", kind)
     with Image.open(relume.render_file(tmp_path / "in", model=MODEL, controls=ZERO).output) as out:
         assert np.array_equal(out.convert("RGBA"), image.convert("RGBA"))

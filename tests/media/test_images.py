@@ -7,14 +7,14 @@ import zlib
 import cv2
 import numpy as np
 import pytest
-from pictures import ZERO, chunk, render
+from image_support import ZERO, chunk, render
 from PIL import Image, ImageCms, PngImagePlugin
 from support import scenery
 
 import relume
 from relume.media.image import png
 
-PICTURE = Image.fromarray(scenery(48, 32))
+IMAGE = Image.fromarray(scenery(48, 32))
 PROFILE = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 
 
@@ -37,9 +37,9 @@ def encoded(image, kind, **options):
     ],
 )
 def test_png_modes_are_exact_at_zero(tmp_path, mode, result):
-    image = PICTURE.convert("L").convert(mode) if mode == "I;16" else PICTURE.convert(mode)
+    image = IMAGE.convert("L").convert(mode) if mode == "I;16" else IMAGE.convert(mode)
     if "A" in mode:
-        image.putalpha(PICTURE.getchannel("G"))
+        image.putalpha(IMAGE.getchannel("G"))
     image.save(tmp_path / "in.png")
     with Image.open(render(tmp_path / "in.png", controls=ZERO)) as output:
         assert output.mode == result
@@ -47,7 +47,7 @@ def test_png_modes_are_exact_at_zero(tmp_path, mode, result):
 
 
 def test_palette_transparency_is_kept(tmp_path):
-    image = PICTURE.quantize(4)
+    image = IMAGE.quantize(4)
     image.save(tmp_path / "in.png", transparency=2)
     with Image.open(render(tmp_path / "in.png")) as output:
         assert np.array_equal(np.asarray(output)[..., 3] == 0, np.asarray(image) == 2)
@@ -77,7 +77,7 @@ def test_16_bits_are_exact_at_zero(tmp_path, channels):
 def test_metadata_crosses_formats(tmp_path, source, target):
     exif = Image.Exif()
     exif[0x013B] = "An artist"
-    PICTURE.save(tmp_path / "misnamed.gif", source, icc_profile=PROFILE, exif=exif, dpi=(300, 300))
+    IMAGE.save(tmp_path / "misnamed.gif", source, icc_profile=PROFILE, exif=exif, dpi=(300, 300))
     with Image.open(render(tmp_path / "misnamed.gif", target)) as output:
         assert output.format == ("PNG" if target == "out.png" else "JPEG")
         assert (output.info["icc_profile"], output.getexif()[0x013B]) == (PROFILE, "An artist")
@@ -88,7 +88,7 @@ def test_png_keeps_text_and_gamma(tmp_path):
     info = PngImagePlugin.PngInfo()
     info.add_itxt("Title", "фото")
     info.add(b"gAMA", struct.pack(">I", 50000))
-    PICTURE.save(tmp_path / "in.png", pnginfo=info)
+    IMAGE.save(tmp_path / "in.png", pnginfo=info)
     with Image.open(render(tmp_path / "in.png")) as output:
         assert (output.text["Title"], output.info["gamma"]) == ("фото", 0.5)
 
@@ -97,13 +97,13 @@ def test_png_keeps_text_and_gamma(tmp_path):
     ("mode", "kind", "warning"), [("RGBA", "PNG", "transparency"), ("CMYK", "JPEG", "CMYK")]
 )
 def test_what_is_not_kept_is_named(tmp_path, caplog, mode, kind, warning):
-    PICTURE.convert(mode).save(tmp_path / "in", kind, quality=98)
+    IMAGE.convert(mode).save(tmp_path / "in", kind, quality=98)
     with Image.open(render(tmp_path / "in", "out.jpg", controls=ZERO)) as output:
-        assert abs(np.asarray(output, int) - np.asarray(PICTURE)).mean() < 3
+        assert abs(np.asarray(output, int) - np.asarray(IMAGE)).mean() < 3
     assert warning in caplog.text
 
 
-WHOLE_PNG, WHOLE_JPEG = encoded(PICTURE, "PNG", icc_profile=PROFILE), encoded(PICTURE, "JPEG")
+WHOLE_PNG, WHOLE_JPEG = encoded(IMAGE, "PNG", icc_profile=PROFILE), encoded(IMAGE, "JPEG")
 HUGE = chunk(b"IHDR", struct.pack(">IIBB3x", 60000, 60000, 8, 2))
 BAD_FILES = {
     "empty": (b"", "not a picture"),
@@ -128,7 +128,7 @@ def test_bad_files_are_refused_and_leave_nothing(tmp_path, name):
 @pytest.mark.parametrize("target", ["out.png", "out.jpg"])
 def test_text_is_never_taken_for_other_metadata(tmp_path, key, target):
     note = chunk(b"tEXt", key.encode() + b"\0a note")
-    plain = encoded(PICTURE, "PNG")
+    plain = encoded(IMAGE, "PNG")
     (tmp_path / "in.png").write_bytes(plain[:33] + note + plain[33:])
     output = render(tmp_path / "in.png", target, controls=ZERO)
-    assert abs(cv2.imread(str(output))[..., ::-1] - np.asarray(PICTURE, int)).mean() < 3
+    assert abs(cv2.imread(str(output))[..., ::-1] - np.asarray(IMAGE, int)).mean() < 3

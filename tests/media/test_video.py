@@ -13,8 +13,8 @@ from clips import (
     noise,
     packets_of,
     pan,
-    pictures_of,
     render,
+    rgb_frames_of,
     times_of,
     write_clip,
     write_frames,
@@ -25,15 +25,15 @@ import relume
 
 @pytest.mark.parametrize(("option", "motion"), [("auto", "estimate"), ("none", None)])
 def test_a_clip_is_what_the_renderer_gives(tmp_path, option, motion):
-    pictures, reports = pan(6), []
-    source = write_clip(tmp_path / "in.mkv", pictures, **LOSSLESS)
+    images, reports = pan(6), []
+    source = write_clip(tmp_path / "in.mkv", images, **LOSSLESS)
     output = render(
         source, "out.mkv", codec="ffv1", motion=option, progress=lambda *r: reports.append(r)
     )
     renderer = relume.Renderer(MODEL)
-    for frame, picture in zip(frames_of(output), pictures, strict=True):
+    for frame, image in zip(frames_of(output), images, strict=True):
         assert np.array_equal(
-            frame.to_ndarray(format="rgb24"), renderer.render(picture, motion=motion)
+            frame.to_ndarray(format="rgb24"), renderer.render(image, motion=motion)
         )
     assert reports == [(done, 6) for done in range(7)]
 
@@ -134,17 +134,17 @@ def test_rgb_video_becomes_tagged_yuv(tmp_path):
 
 @pytest.mark.parametrize("degrees", [90, -90, 180])
 def test_a_turned_clip_is_rendered_upright(tmp_path, degrees):
-    picture = pan(1)[0]
+    image = pan(1)[0]
     source = write_clip(
         tmp_path / "in.mkv",
-        [picture],
+        [image],
         prepare=lambda _, v: v.set_display_rotation(degrees),
         **LOSSLESS,
     )
     frame = frames_of(render(source, "out.mkv", codec="ffv1"))[0]
     assert frame.rotation % 360 == degrees % 360
     shown = np.rot90(frame.to_ndarray(format="rgb24"), degrees // 90)
-    assert np.array_equal(shown, relume.Renderer(MODEL).render(np.rot90(picture, degrees // 90)))
+    assert np.array_equal(shown, relume.Renderer(MODEL).render(np.rot90(image, degrees // 90)))
 
 
 @pytest.mark.parametrize("size", [(65, 33), (2, 2), (1, 1)])
@@ -197,7 +197,7 @@ def test_what_cannot_be_done_is_refused(tmp_path, clip, name, options, cause):
     assert list(tmp_path.iterdir()) == [source]
 
 
-def test_priming_samples_do_not_shift_the_picture(tmp_path):
+def test_priming_samples_do_not_shift_the_image(tmp_path):
     source = write_clip(tmp_path / "in.mp4", pan(3), sound="aac")
     assert packets_of(source, "audio")[0][0] < 0
     assert times_of(render(source, "out.mkv"))[0] == 0
@@ -234,7 +234,7 @@ def test_depth_is_kept_or_its_loss_is_named(tmp_path, caplog, codec, bits):
         ("o.webm", "av1", "av1"),
     ],
 )
-def test_each_codec_keeps_times_and_pictures_and_is_quiet(tmp_path, capfd, name, codec, decoder):
+def test_each_codec_keeps_times_and_images_and_is_quiet(tmp_path, capfd, name, codec, decoder):
     times = [120, 150, 400, 401, 900]
     source = write_clip(tmp_path / "in.mkv", pan(5), times=times, time_base=MILLISECOND)
     capfd.readouterr()
@@ -314,13 +314,13 @@ def test_joined_recordings_play_in_turn_and_share_no_history(tmp_path, caplog):
     source = tmp_path / "in.ts"
     source.write_bytes(part.read_bytes() * 2)
     output = render(source, "out.mkv", codec="ffv1")
-    times, pictures = times_of(output), pictures_of(output)
+    times, images = times_of(output), rgb_frames_of(output)
     sound = [time for time, _ in packets_of(output, "audio")]
     assert (len(times), len(sound)) == (30, 2 * len(packets_of(part, "audio")))
     assert times[15] - times[14] < 0.1
     assert sound[len(sound) // 2] - times[15] == pytest.approx(sound[0] - times[0], abs=0.002)
-    assert np.array_equal(pictures[15], pictures[0])
-    assert not np.array_equal(pictures[14], pictures[0])
+    assert np.array_equal(images[15], images[0])
+    assert not np.array_equal(images[14], images[0])
     assert "clock restarts" in caplog.text
 
 
@@ -354,7 +354,7 @@ def test_a_range_is_those_frames_and_their_sound(tmp_path, name, encoder_options
     reports = []
     options = {"controls": ZERO, "codec": "ffv1", "progress": lambda *r: reports.append(r)}
     output = render(source, "out.mkv", start="0:30", end=32, **options)
-    assert np.array_equal(pictures_of(output), pictures_of(source)[60:64])
+    assert np.array_equal(rgb_frames_of(output), rgb_frames_of(source)[60:64])
     assert times_of(output) == [0, 0.5, 1, 1.5]
     assert reports[-1] == (4, 4)
     # FFmpeg's own guess for H.264 in AVI is one frame late.
@@ -369,7 +369,7 @@ def test_a_range_starts_with_the_frame_that_is_still_showing(tmp_path):
     options = {"times": [0, 100, 5000, 5100], "time_base": MILLISECOND, **LOSSLESS}
     source = write_clip(tmp_path / "in.mkv", pan(4), **options)
     output = render(source, "out.mkv", codec="ffv1", controls=ZERO, start=2)
-    assert np.array_equal(pictures_of(output), pan(4)[1:])
+    assert np.array_equal(rgb_frames_of(output), pan(4)[1:])
     assert times_of(output) == [0, 3, Fraction(31, 10)]
 
 
@@ -417,22 +417,22 @@ def test_deinterlacing_gives_each_field_a_frame(tmp_path, caplog, top_first):
 @pytest.mark.parametrize("codec", ["h264", "hevc", "av1", "vp9", "prores", "ffv1"])
 def test_an_odd_size_in_every_codec(tmp_path, codec):
     source = write_clip(tmp_path / "in.mkv", pan(2, 65, 33), codec="ffv1")
-    pictures = pictures_of(render(source, "out.mkv", codec=codec, controls=ZERO))
-    assert abs(np.subtract(pictures, pictures_of(source), dtype=int)).mean() < 5
+    images = rgb_frames_of(render(source, "out.mkv", codec=codec, controls=ZERO))
+    assert abs(np.subtract(images, rgb_frames_of(source), dtype=int)).mean() < 5
 
 
 @pytest.mark.parametrize("name", ["out.mp4", "out.mov", "out.mkv", "out.webm"])
 @pytest.mark.parametrize(("degrees", "mirror"), [(90, False), (270, True)])
 def test_a_marked_corner_plays_in_the_same_place(tmp_path, name, degrees, mirror):
-    picture = np.zeros((32, 64, 3), np.uint8)
-    picture[:8, :8] = 255
+    image = np.zeros((32, 64, 3), np.uint8)
+    image[:8, :8] = 255
     source = write_clip(
-        tmp_path / "in.mp4", [picture], prepare=lambda _, v: v.set_display_rotation(degrees, mirror)
+        tmp_path / "in.mp4", [image], prepare=lambda _, v: v.set_display_rotation(degrees, mirror)
     )
     before, after = (frames_of(path)[0] for path in (source, render(source, name, controls=ZERO)))
     matrices = [np.frombuffer(f.side_data["DISPLAYMATRIX"], np.int32)[:5] for f in (before, after)]
     assert np.array_equal(*matrices)
-    assert np.array_equal(after.to_ndarray(format="rgb24") > 128, picture > 128)
+    assert np.array_equal(after.to_ndarray(format="rgb24") > 128, image > 128)
 
 
 @pytest.mark.parametrize(
@@ -463,5 +463,5 @@ def test_frames_that_live_on_a_device_give_the_same_clip(tmp_path):
     source = write_clip(tmp_path / "in.mkv", pan(3, 32, 16), **LOSSLESS)
     output = render(source, "out.mkv", codec="ffv1", backend="torch", device="cpu")
     renderer = relume.Renderer(MODEL, backend="torch", device="cpu", threads=1)
-    wanted = [renderer.render(picture, motion="estimate") for picture in pan(3, 32, 16)]
-    assert np.array_equal(pictures_of(output), wanted)
+    wanted = [renderer.render(image, motion="estimate") for image in pan(3, 32, 16)]
+    assert np.array_equal(rgb_frames_of(output), wanted)

@@ -14,9 +14,9 @@ from clips import (
     noise,
     packets_of,
     pan,
-    pictures_of,
     planes_of,
     render,
+    rgb_frames_of,
     times_of,
     write_clip,
     write_frames,
@@ -77,7 +77,7 @@ def test_quality_100_is_lossless(tmp_path, codec, color_range):
 def test_quality_100_keeps_rgb(tmp_path, codec):
     source = write_clip(tmp_path / "in.mkv", pan(2), **LOSSLESS)
     output = render(source, "out.mkv", codec=codec, quality=100, controls=ZERO)
-    assert np.array_equal(pictures_of(output), pan(2))
+    assert np.array_equal(rgb_frames_of(output), pan(2))
 
 
 @pytest.mark.parametrize("pixel_format", ["uyvy422", "nv12", "bgr24", "pal8"])
@@ -105,7 +105,7 @@ def test_the_tag_decides_the_matrix_and_else_the_size(tmp_path, caplog, matrix, 
     source = write_frames(tmp_path / "in.mkv", [frame] * 2, colorspace=matrix)
     output, seen = through(source, "out.mp4", codec=None)
     assert abs(seen[0][9, 16::32] - BARS.astype(int)).max() <= 2
-    assert abs(pictures_of(output)[1][9, 16::32] - BARS.astype(int)).max() <= 2
+    assert abs(rgb_frames_of(output)[1][9, 16::32] - BARS.astype(int)).max() <= 2
     assert frames_of(output)[0].colorspace == tagged
     assert ("does not name its colour matrix" in caplog.text) == (matrix == 2)
 
@@ -144,7 +144,9 @@ def test_the_edit_on_the_planes_is_the_edit_in_rgb(tmp_path, pixel_format, matri
             return np.clip(frame + step, 0, 255).round().astype(np.uint8)
         return frame + step / 255
 
-    before, after = (pictures_of(path)[0] for path in (source, through(source, "o.mkv", change)[0]))
+    before, after = (
+        rgb_frames_of(path)[0] for path in (source, through(source, "o.mkv", change)[0])
+    )
     error = after - np.clip(before + step, 0, 255)
     assert abs(error).mean() < 1
     assert abs(error.mean((0, 1))).max() < 0.3
@@ -324,7 +326,7 @@ def test_a_comparison_has_before_on_the_viewer_s_left(tmp_path, layout, degrees)
     options = {"prepare": lambda _, video: video.set_display_rotation(degrees), "sound": "aac"}
     source = write_clip(tmp_path / "in.mkv", pan(2, 48, 32), **options, **LOSSLESS)
     output, seen = through(source, "out.mkv", lambda frame: 255 - frame, compare=layout)
-    both, before = np.rot90(pictures_of(output)[1], degrees // 90), seen[1]
+    both, before = np.rot90(rgb_frames_of(output)[1], degrees // 90), seen[1]
     half = before.shape[1] // (1 if layout == "side" else 2)
     assert both.shape[1] == 2 * half
     assert np.array_equal(both[:, : half - 1], before[:, : half - 1])

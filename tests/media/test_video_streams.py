@@ -133,24 +133,24 @@ def test_a_range_cuts_subtitles_and_chapters(film):
 
 
 def test_cover_art_crosses_between_containers(tmp_path, caplog):
-    picture = io.BytesIO()
-    Image.fromarray(pan(1)[0]).save(picture, "PNG")
+    image = io.BytesIO()
+    Image.fromarray(pan(1)[0]).save(image, "PNG")
     source = write_clip(
         tmp_path / "in.mkv",
         pan(3),
         prepare=lambda file, _: (
-            file.add_attachment("cover.png", "image/png", picture.getvalue()) and []
+            file.add_attachment("cover.png", "image/png", image.getvalue()) and []
         ),
     )
     for name in ("a.mkv", "b.mp4", "c.mp4", "d.mkv"):
         source = render(source, name, start=0.03 if name == "c.mp4" else None)
         with av.open(str(source)) as file:
             assert Disposition.attached_pic in file.streams.video[1].disposition
-            assert bytes(next(file.demux(video=1))) == picture.getvalue()
+            assert bytes(next(file.demux(video=1))) == image.getvalue()
     assert "left out" not in caplog.text
 
 
-def test_a_second_picture_is_copied_and_named(tmp_path, caplog):
+def test_a_second_image_is_copied_and_named(tmp_path, caplog):
     other = write_clip(tmp_path / "other.mkv", pan(3, 32, 32))
 
     def prepare(file, _):

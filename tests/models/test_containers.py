@@ -62,7 +62,8 @@ def inspect(capsys, source):
 
 
 def test_a_resource_has_the_published_figures(network, path, capsys, caplog):
-    path.write_bytes(data := frame_records(dict(sorted(network.records.items()))))
+    data = frame_records(dict(sorted(network.records.items())))
+    path.write_bytes(data)
     report = inspect(capsys, path)
     figures = [report[key] for key in ("blocks", "records", "payload_bytes", "parameters")]
     assert [*figures, len(data)] == {
@@ -119,7 +120,8 @@ def test_mlx_logical_and_its_package(network, path):
     assert len(tensors) == {71: 649, 31: 281}[network.blocks]
     path.mkdir()
     containers.write_logical(path / "weights.safetensors", tensors)
-    assert_same(model := relume.load_model(path / "weights.safetensors"), network.model)
+    model = relume.load_model(path / "weights.safetensors")
+    assert_same(model, network.model)
     assert records.encode(model) == network.records
     containers.write_package_manifest(path)
     assert_same(relume.load_model(path), network.model)
@@ -162,18 +164,23 @@ def test_a_round_trip_keeps_the_order_and_even_the_bytes_that_nothing_reads(smal
     output = bytearray(named["block30.layer0.layer"])
     output[8192:8208] = range(1, 17)  # padding
     output[20784:] = bytes(range(64)) * 16  # the head, with its twelve spare columns
-    path.write_bytes(original := frame_records(named | {"block30.layer0.layer": bytes(output)}))
-    run("convert", path, "-o", ours := path.with_suffix(".safetensors"))
-    run("convert", ours, "-o", back := path.with_suffix(".BIN"))
+    original = frame_records(named | {"block30.layer0.layer": bytes(output)})
+    path.write_bytes(original)
+    ours = path.with_suffix(".safetensors")
+    run("convert", path, "-o", ours)
+    back = path.with_suffix(".BIN")
+    run("convert", ours, "-o", back)
     assert back.read_bytes() == original
 
 
 @pytest.mark.slow
 def test_converting_for_the_other_ports(small, path):
     store.save(small.model, path)
-    run("convert", path, "-o", packed := path.with_name("packed"), "--to", "mlx-packed")
+    packed = path.with_name("packed")
+    run("convert", path, "-o", packed, "--to", "mlx-packed")
     assert {k: v.tobytes() for k, v in safetensors.numpy.load_file(packed).items()} == small.records
-    run("convert", packed, "-o", folder := path.with_name("folder"), "--to", "opendlss")
+    folder = path.with_name("folder")
+    run("convert", packed, "-o", folder, "--to", "opendlss")
     manifest = json.loads((folder / "manifest.json").read_text())
     stages = {s["id"]: (folder / "model" / s["file"]).read_bytes() for s in manifest["stages"]}
     assert list(stages) == list(containers.STAGES.values())

@@ -32,7 +32,8 @@ def test_a_shipped_model_converts_by_name(tmp_path):
 
 
 def test_the_same_model_always_gives_the_same_file(source):
-    run("convert", source, "-o", again := source.with_name("again.safetensors"))
+    again = source.with_name("again.safetensors")
+    run("convert", source, "-o", again)
     assert again.read_bytes() == source.read_bytes()
 
 

@@ -74,12 +74,14 @@ def damaged(data, span=None):
 
 
 def checkpoint(content):
-    torch.save(content, file := io.BytesIO())
+    file = io.BytesIO()
+    torch.save(content, file)
     return file.getvalue()
 
 
 def rezipped(data, pickle):
-    with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(out := io.BytesIO(), "w") as new:
+    out = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(out, "w") as new:
         for name in old.namelist():
             new.writestr(name, pickle if name.endswith("data.pkl") else old.read(name))
     return out.getvalue()

@@ -14,11 +14,13 @@ def runtime(graph):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-    return lambda lanes: session.run(["head"], {"lanes": lanes})[0]
+    return lambda net_input: session.run(["head"], {"lanes": net_input})[0]
 
 
-def reference(model, precision, lanes):
-    return relume.create_engine(model, backend="torch", precision=precision, threads=1).run(lanes)
+def reference(model, precision, net_input):
+    return relume.create_engine(model, backend="torch", precision=precision, threads=1).run(
+        net_input
+    )
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -32,8 +34,8 @@ def test_one_graph_equals_the_reference_at_any_size_and_batch(layout):
     run = runtime(graph)
     for height, width in ((8, 8), (40, 72)):
         batch = np.stack([synthetic.features(seed, height, width) for seed in (1, 2)])
-        for lanes, head in zip(batch, run(batch), strict=True):
-            assert relative_rms(head, reference(model, "float", lanes)) < 1e-4
+        for net_input, head in zip(batch, run(batch), strict=True):
+            assert relative_rms(head, reference(model, "float", net_input)) < 1e-4
 
 
 @pytest.mark.parametrize("layout", [SMALL, *LAYOUTS.values()])
@@ -42,8 +44,8 @@ def test_fp8_rounds_where_the_reference_does(layout):
     model = stand_in(layout)
     batch = np.stack([synthetic.features(seed, 8, 8) for seed in range(4)])
     errors = [
-        relative_rms(head, reference(model, "fp8", lanes))
-        for lanes, head in zip(batch, runtime(to_onnx(model, "fp8"))(batch), strict=True)
+        relative_rms(head, reference(model, "fp8", net_input))
+        for net_input, head in zip(batch, runtime(to_onnx(model, "fp8"))(batch), strict=True)
     ]
     assert min(errors) < 1e-4
     assert max(errors) < 0.12

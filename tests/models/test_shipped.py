@@ -28,8 +28,8 @@ def render(model="default", frames=FRAMES, **controls):
     return [renderer.render(frame, controls=controls, reset=True) for frame in frames]
 
 
-def score(pictures, others):
-    return np.mean([psnr(a, b) for a, b in zip(pictures, others, strict=True)])
+def score(images, others):
+    return np.mean([psnr(a, b) for a, b in zip(images, others, strict=True)])
 
 
 def test_every_shipped_model_is_small_and_has_a_card():

@@ -77,5 +77,5 @@ def test_a_still_is_at_least_as_good_as_lanczos_at_other_factors(factor):
     small = target.resize((round(480 / factor), round(156 / factor)), Image.Resampling.BICUBIC)
     ours = relume.Upscaler(factor=factor).upscale(np.asarray(small))
     lanczos = small.resize(target.size, Image.Resampling.LANCZOS)
-    ours, lanczos, target = (np.asarray(picture) / 255 for picture in (ours, lanczos, target))
+    ours, lanczos, target = (np.asarray(image) / 255 for image in (ours, lanczos, target))
     assert psnr(ours, target) > psnr(lanczos, target)

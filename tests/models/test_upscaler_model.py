@@ -61,12 +61,12 @@ def test_the_reference_follows_the_formulas(options, hdr, before):
     want, state = upscaler_oracle.frame(model.weights(), engine.state_dict(), *frame, size, hdr)
     got = engine.step(*frame, size=size, hdr=hdr, reset=False)
     np.testing.assert_allclose(got, want, rtol=2e-3, atol=2e-4)
-    for name, picture in state.items():
-        np.testing.assert_allclose(engine.state_dict()[name], picture, atol=2e-4, err_msg=name)
+    for name, image in state.items():
+        np.testing.assert_allclose(engine.state_dict()[name], image, atol=2e-4, err_msg=name)
 
 
 @pytest.mark.parametrize("change", [{"reset": True}, {"size": (48, 48)}, {"hdr": True}])
-def test_a_reset_or_a_change_of_stream_forgets_the_past(change):
+def test_a_reset_or_a_change_of_stream_drops_the_history(change):
     model, rng = as_upscaler(STORED), np.random.default_rng(0)
     used, frame = TorchUpscalerEngine(model), noise(rng, False)
     options = {"size": (40, 40), "hdr": False, "reset": False}

@@ -16,7 +16,7 @@ from relume.models.renderer.model import stand_in
 FRAME = scenery(37, 21)
 
 
-def test_outputs_cover_the_frame_or_the_whole_field():
+def test_outputs_cover_the_frame_or_the_whole_padded_input():
     cropped = relume.block_outputs(FRAME, model=small_model())
     shapes = [(11, 19, 32), (6, 10, 64), (3, 5, 64), (6, 10, 64), (6, 10, 64), (11, 19, 32)]
     assert [(n, z.shape) for n, z in cropped.items()] == list(enumerate(shapes))
@@ -26,14 +26,14 @@ def test_outputs_cover_the_frame_or_the_whole_field():
     np.testing.assert_array_equal(whole[2][:3, :5], cropped[2])
 
 
-def test_the_last_block_gives_the_picture_that_is_rendered():
+def test_the_last_block_gives_the_image_that_is_rendered():
     model, frame = small_model(), FRAME / np.float32(255)
     controls = relume.Controls(tone=0.3, structure=0.6, seed=5)
     last = relume.block_outputs(frame, model=model, blocks=[5], controls=controls)[5]
     head = from_patches(torch.tensor(last @ model.tensors["blocks.5.head"])[None], 2)
-    picture = np.clip(frame + head[0, :21, :37, :3].numpy() / 4, 0, 1)
+    image = np.clip(frame + head[0, :21, :37, :3].numpy() / 4, 0, 1)
     rendered = relume.Renderer(model, backend="torch").render(frame, controls=controls)
-    np.testing.assert_allclose(picture, rendered, atol=1e-5)
+    np.testing.assert_allclose(image, rendered, atol=1e-5)
 
 
 def test_exact_outputs_are_e4m3_values_near_the_references():

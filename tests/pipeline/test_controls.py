@@ -82,13 +82,13 @@ def test_any_size_with_every_control(size, scale):
     ],
 )
 def test_the_grade(colour, style, tone, want):
-    picture = np.tile(np.float32(colour), (130, 130, 1))  # more than one strip
-    np.testing.assert_allclose(graded(picture, style, tone) - want, 0, atol=1e-6)
+    image = np.tile(np.float32(colour), (130, 130, 1))  # more than one strip
+    np.testing.assert_allclose(graded(image, style, tone) - want, 0, atol=1e-6)
 
 
 @pytest.mark.usefixtures("fp32")
 @pytest.mark.parametrize(
-    ("controls", "masked", "lanes"),
+    ("controls", "masked", "channels"),
     [
         ({"style": 2, "tone": 0.5}, False, {"style": 2, "tone": 0.5}),
         ({"tone": 1.5, "structure": 2}, False, {"tone": 1.5, "structure": 2}),
@@ -107,13 +107,13 @@ def test_the_grade(colour, style, tone, want):
         ],
     ],
 )
-def test_controls_reach_their_lanes_and_the_grade_comes_before_intensity(controls, masked, lanes):
+def test_controls_reach_their_channels_and_the_grade_precedes_intensity(controls, masked, channels):
     mask = MASK / np.float32(255) if masked else None
-    pixels, inputs = PixelPasses(Renderer(MODEL).engine), FrameInputs(FLOATS, mask=mask, **lanes)
-    neural = pixels.blend_history(inputs, pixels.head(inputs), MODEL.blend_scale)
+    pixels, inputs = PixelPasses(Renderer(MODEL).engine), FrameInputs(FLOATS, mask=mask, **channels)
+    predicted = pixels.blend_history(inputs, pixels.head(inputs), MODEL.blend_scale)
     if inputs.style:
-        neural = graded(neural, inputs.style, inputs.tone)
-    want = FLOATS + 0.5 * (mask[..., :1] if masked else 1) * (neural - FLOATS)
+        predicted = graded(predicted, inputs.style, inputs.tone)
+    want = FLOATS + 0.5 * (mask[..., :1] if masked else 1) * (predicted - FLOATS)
     got = fresh(FLOATS, {"mask": mask}, intensity=0.5, **controls)
     np.testing.assert_allclose(got, want, atol=2e-3)
 
@@ -147,7 +147,7 @@ def test_a_model_is_not_shown_what_it_was_not_trained_for(caplog):
 def test_a_control_that_does_nothing_is_named(caplog, controls, guides, words):
     with caplog.at_level(logging.WARNING, "relume"):
         fresh(FRAME, guides, **controls)
-    assert [words in message for message in caplog.messages] == [True] * bool(words)
+    assert [words in message for message in caplog.messages] == ([True] if words else [])
 
 
 @pytest.mark.parametrize(
@@ -318,8 +318,8 @@ def test_a_repeating_texture_still_joins_up(controls):
     texture = wall[64:128, 64:128]
 
     tiled, wrapped, plain = (
-        fresh(picture, model="default-4", wrap=wrap, **controls) - picture
-        for picture, wrap in ((wall, False), (texture, True), (texture, False))
+        fresh(image, model="default-4", wrap=wrap, **controls) - image
+        for image, wrap in ((wall, False), (texture, True), (texture, False))
     )
 
     def seam(edit, at):
@@ -336,11 +336,11 @@ def test_a_repeating_texture_still_joins_up(controls):
 
 def test_a_fixed_working_size_gives_one_look_at_every_size():
     room, size = np.asarray(Image.open(FIXTURES / "held-out-input.png"))[:, :160], (80, 80)
-    pictures = [cv2.resize(room, size, interpolation=cv2.INTER_AREA), room]
-    pictures.append(cv2.resize(room, None, fx=2, fy=2, interpolation=cv2.INTER_CUBIC))
+    images = [cv2.resize(room, size, interpolation=cv2.INTER_AREA), room]
+    images.append(cv2.resize(room, None, fx=2, fy=2, interpolation=cv2.INTER_CUBIC))
 
     def shrunken(**controls):
-        results = (fresh(picture, model="default-4", **controls) for picture in pictures)
+        results = (fresh(image, model="default-4", **controls) for image in images)
         return [cv2.resize(result, size, interpolation=cv2.INTER_AREA) for result in results]
 
     preview, *exports = shrunken(working_size=80)

@@ -72,7 +72,8 @@ def test_the_networks_edit_is_deepened_by_the_files_gain_at_the_frames_size(mode
     raw = still.edit_of(network.coefficients(seen, network.backbone(seen)), colour)
     want = (still.deepened(colour, raw, 3) - colour)[0].permute(1, 2, 0).detach().numpy()
     assert abs(want).mean() > 0.003
-    store.save(replace(model, gain=3), path := tmp_path / "deep.safetensors")
+    path = tmp_path / "deep.safetensors"
+    store.save(replace(model, gain=3), path)
     np.testing.assert_allclose(edit(Renderer(path, threads=1)), want, atol=1e-5)
     assert relume.load_model(path).digest() != model.digest()
 

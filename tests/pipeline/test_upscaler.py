@@ -69,9 +69,9 @@ def test_types_are_kept_and_agree(dtype, white):
 def last_of_stream(motion, *, jitter=True, hdr=False):
     stream, gain = upscaler(), 50 if hdr else 1
     for n, shift in enumerate(JITTERS):
-        picture, vectors, depth = view(64, 64, n, shift)
+        image, vectors, depth = view(64, 64, n, shift)
         out = stream.upscale(
-            picture * gain,
+            image * gain,
             motion=motion(vectors),
             depth=depth,
             jitter=shift if jitter else None,
@@ -99,7 +99,8 @@ def test_history_starts_afresh_at_a_cut_and_on_request(motion):
         (FRAME, FRAME + 2, {"reset": True}),
         (FRAME[:, 2:], FRAME, {}),
     ]:
-        (stream := upscaler()).upscale(before)
+        stream = upscaler()
+        stream.upscale(before)
         got = stream.upscale(after, motion=motion, **options)
         assert np.array_equal(got, upscaler().upscale(after))
     assert not np.array_equal(
@@ -109,7 +110,8 @@ def test_history_starts_afresh_at_a_cut_and_on_request(motion):
 
 def test_true_motion_of_harsh_detail_is_no_cut():
     board = np.uint8(255) * (np.indices((32, 44, 3))[:2] // 4).sum(0).astype(np.uint8) % 2 * 255
-    (stream := upscaler()).upscale(board[:, :40])
+    stream = upscaler()
+    stream.upscale(board[:, :40])
     stream.upscale(board[:, 4:], motion=np.full((32, 40, 2), (4, 0), np.float32))
     assert stream.frames_since_reset == 2
 

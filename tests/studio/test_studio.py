@@ -26,7 +26,7 @@ from relume.studio import library
 from relume.studio.schemas import Stroke
 
 pytestmark = pytest.mark.xdist_group("studio")
-PICTURE = scenery(96, 64)
+IMAGE = scenery(96, 64)
 STROKE = {
     "action": "paint",
     "points": [[20, 20], [60, 20]],
@@ -147,7 +147,7 @@ def test_a_request_cannot_name_a_file_of_the_machine(api, tmp_path):
     for name, text in (("a.m3u8", playlist), ("a.mp4", "ffconcat version 1.0\nfile input.mp4\n")):
         answer = api.post("items", params={"name": name}, content=text)
         assert "not a picture or video that the studio takes" in answer.json()["error"]
-    path, _ = upload(api, "a.png", png(PICTURE))
+    path, _ = upload(api, "a.png", png(IMAGE))
     for action in ("edit", "export"):
         answer = api.post(f"{path}/{action}", json=order() | {"model": str(private)})
         assert "The studio has no model" in answer.json()["error"]
@@ -162,7 +162,7 @@ def test_the_upload_limit_is_stated_and_enforced(studio, api):
     assert studio.files() == files
 
 
-@pytest.mark.parametrize("data", [b"", b"words", png(PICTURE)[:200]], ids=["empty", "text", "cut"])
+@pytest.mark.parametrize("data", [b"", b"words", png(IMAGE)[:200]], ids=["empty", "text", "cut"])
 def test_a_bad_file_is_named_as_the_user_knows_it_and_removed(studio, api, data):
     files = studio.files()
     answer = api.post("items", params={"name": "my shot.png"}, content=data)
@@ -172,7 +172,7 @@ def test_a_bad_file_is_named_as_the_user_knows_it_and_removed(studio, api, data)
 
 def test_closing_a_file_and_its_export_leaves_nothing(studio, api):
     files = studio.files()
-    path, item = upload(api, "../../up\r\nSet-Cookie: a.png", png(PICTURE))
+    path, item = upload(api, "../../up\r\nSet-Cookie: a.png", png(IMAGE))
     api.post(f"{path}/mask", json=STROKE)
     download = exported(api, path, order())
     assert item["name"] == "up  Set-Cookie: a.png" and "set-cookie" not in download.headers
@@ -192,9 +192,9 @@ def test_closing_a_file_and_its_export_leaves_nothing(studio, api):
 def test_an_export_is_what_the_shown_command_writes(
     api, tmp_path, monkeypatch, name, format, controls
 ):
-    path, item = upload(api, name, png(PICTURE))
+    path, item = upload(api, name, png(IMAGE))
     monkeypatch.chdir(tmp_path)
-    (tmp_path / name).write_bytes(png(PICTURE))
+    (tmp_path / name).write_bytes(png(IMAGE))
     if controls:
         api.post(f"{path}/mask", json=STROKE)
         (tmp_path / item["maskName"]).write_bytes(api.get(f"{path}/mask").content)
@@ -203,7 +203,7 @@ def test_an_export_is_what_the_shown_command_writes(
     download = exported(api, path, order(format, **controls))
     assert quote(output.name) in download.headers["content-disposition"]
     assert np.array_equal(pixels_of(download.content), pixels_of(output))
-    assert not np.array_equal(pixels_of(output), PICTURE)
+    assert not np.array_equal(pixels_of(output), IMAGE)
 
 
 def test_a_videos_export_is_what_the_shown_command_writes(api, tmp_path, monkeypatch):
@@ -238,7 +238,7 @@ def test_scrubbing_reaches_each_frame(api, tmp_path, suffix, times):
 
 
 def test_exports_queue_show_their_pace_and_cancel(studio, api, tmp_path):
-    clip = clips.write_clip(tmp_path / "long.mp4", [PICTURE] * 600)
+    clip = clips.write_clip(tmp_path / "long.mp4", [IMAGE] * 600)
     path, _ = upload(api, clip.name, clip.read_bytes())
     files = studio.files()
     first, second = (api.post(f"{path}/export", json=order("MP4", scale=4)).json() for _ in "12")
@@ -253,14 +253,14 @@ def test_exports_queue_show_their_pace_and_cancel(studio, api, tmp_path):
 
 
 def test_a_failed_export_says_why(api):
-    path, _ = upload(api, "small.png", png(PICTURE))
+    path, _ = upload(api, "small.png", png(IMAGE))
     export = ended(api, api.post(f"{path}/export", json=order(rect=[0, 0, 500, 500])).json())
     assert export["state"] == "failed" and "leaves the 96x64 frame" in export["error"]
 
 
 def test_a_request_that_has_gone_stale_is_not_rendered(studio, api):
     """Each style warns when it is first rendered, so the warning tells who rendered it."""
-    path, _ = upload(api, "a.png", png(PICTURE))
+    path, _ = upload(api, "a.png", png(IMAGE))
     api.post(f"{path}/edit", json=order()).raise_for_status()
     busy, stale = (http.client.HTTPConnection("127.0.0.1", studio.port, PATIENCE) for _ in "12")
     busy.request("POST", f"/api/{path}/edit", json.dumps(order(scale=4, passes=10)))
@@ -294,7 +294,7 @@ def test_presets_are_those_of_the_command(api, tmp_path):
     ],
 )
 def test_a_bad_request_is_told_its_cause_and_cure(api, action, body, cause):
-    path, _ = upload(api, "a.png", png(PICTURE))
+    path, _ = upload(api, "a.png", png(IMAGE))
     answer = api.post(f"{path}/{action}", content=body if body == "[" else json.dumps(body))
     error = answer.json()["error"]
     assert answer.status_code == 400 and cause in error and error.endswith("Reload the page.")
@@ -360,7 +360,7 @@ def test_it_cleans_up_when_stopped_and_after_one_that_was_killed(tmp_path):
     with running_studio(tmp_path) as killed:
         killed.process.kill()
     left = killed.files()
-    clip = clips.write_clip(tmp_path / "long.mp4", [PICTURE] * 300)
+    clip = clips.write_clip(tmp_path / "long.mp4", [IMAGE] * 300)
     with running_studio(tmp_path) as studio:
         assert left and not left & studio.files()
         with (

@@ -19,8 +19,8 @@ from relume.models.base import ALL_CONTROLS
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("studio page")]
 expect.set_options(timeout=1000 * PATIENCE)
-PICTURE = scenery(160, 96)
-HEIGHT, WIDTH = PICTURE.shape[:2]
+IMAGE = scenery(160, 96)
+HEIGHT, WIDTH = IMAGE.shape[:2]
 
 # What the canvas shows in the middle of the stage, once it has been drawn.
 _SHOWN = """async ([width, height]) => {
@@ -82,7 +82,7 @@ def page(tab, studio):
         errors.append(error)
 
     tab.on("pageerror", note)
-    pick(tab, "shot.png", png(PICTURE))
+    pick(tab, "shot.png", png(IMAGE))
     ready(tab, "shot.png")
     tab.keyboard.type("z2")
     yield tab
@@ -105,9 +105,7 @@ def shown(page, width=WIDTH, height=HEIGHT):
 
 
 def rendered(mask=None, **controls):
-    return relume.Renderer(threads=1).render(
-        PICTURE, controls=relume.Controls(**controls), mask=mask
-    )
+    return relume.Renderer(threads=1).render(IMAGE, controls=relume.Controls(**controls), mask=mask)
 
 
 def error(page, want):
@@ -127,27 +125,28 @@ def drag(page, start, end):
 def download(page, selector, folder):
     with page.expect_download() as waiting:
         page.click(selector)
-    waiting.value.save_as(path := folder / waiting.value.suggested_filename)
+    path = folder / waiting.value.suggested_filename
+    waiting.value.save_as(path)
     return path
 
 
 def test_wipe_hold_edit_and_zoom_show_the_right_pixels(page):
     after = rendered().astype(int)
-    assert np.abs(after - PICTURE).max() > 8 and error(page, after) <= 1
+    assert np.abs(after - IMAGE).max() > 8 and error(page, after) <= 1
     page.keyboard.down("c")
-    assert error(page, PICTURE) == 0
+    assert error(page, IMAGE) == 0
     page.keyboard.up("c")
     page.get_by_role("button", name="Edit only").click()
-    assert error(page, np.clip(128 + 3 * (after - PICTURE), 0, 255)) <= 3
+    assert error(page, np.clip(128 + 3 * (after - IMAGE), 0, 255)) <= 3
     page.get_by_role("button", name="Wipe").click()
     drag(page, (80, 10), (40, 10))
-    assert error(page, np.hstack([PICTURE[:, :40], after[:, 40:]])) <= 1
+    assert error(page, np.hstack([IMAGE[:, :40], after[:, 40:]])) <= 1
     page.get_by_role("slider", name="Wipe").press("End")
-    assert error(page, PICTURE) == 0
+    assert error(page, IMAGE) == 0
     page.keyboard.type("++++")
     drag(page, (80, 48), (96, 48))  # at 16 times, by one pixel
     expect(page.locator("#zoom")).to_have_text("1600%")
-    assert np.array_equal(shown(page, 32, 32), PICTURE[47:49, 78:80].repeat(16, 0).repeat(16, 1))
+    assert np.array_equal(shown(page, 32, 32), IMAGE[47:49, 78:80].repeat(16, 0).repeat(16, 1))
     page.keyboard.type("2")
     page.fill("#intensity", "0.5")  # now only what is in view is mixed
     assert np.abs(shown(page, 2, 2) - rendered(intensity=0.5)[47:49, 78:80]).max() <= 1
@@ -161,7 +160,7 @@ def test_three_sliders_need_no_network(page):
         controls[name] = value
         assert error(page, rendered(**controls)) <= 1
     page.fill("#intensity", "0")
-    assert error(page, PICTURE) == 0
+    assert error(page, IMAGE) == 0
     expect(page.locator("#activity")).to_have_text("Up to date")
     page.unroute("**/edit")
     assert not asked
@@ -206,7 +205,7 @@ def test_paint_undo_reload_and_export(page, tmp_path, monkeypatch):
             drag(page, (20, y), (140, y))
     page.reload()
     ready(page, "shot.png")
-    assert (shown(page) == PICTURE)[[20, 75], 20:140].all()
+    assert (shown(page) == IMAGE)[[20, 75], 20:140].all()
     with page.expect_response("**/edit"):
         page.keyboard.press("Control+z")
     ready(page)
@@ -215,9 +214,9 @@ def test_paint_undo_reload_and_export(page, tmp_path, monkeypatch):
     assert error(page, rendered(mask, colour=1.5)) <= 1
 
     export = pixels_of(download(page, "#export", tmp_path))
-    assert np.array_equal(export[20, 20:140], PICTURE[20, 20:140])
+    assert np.array_equal(export[20, 20:140], IMAGE[20, 20:140])
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "shot.png").write_bytes(png(PICTURE))
+    (tmp_path / "shot.png").write_bytes(png(IMAGE))
     (tmp_path / "shot.relume.png").unlink()
     app(shlex.split(page.text_content("#command"))[1:])
     assert np.array_equal(export, pixels_of(tmp_path / "shot.relume.png"))
@@ -263,7 +262,7 @@ def test_a_video_is_scrubbed_and_its_export_cancelled_after_a_reload(page, tmp_p
 def test_files_are_dropped_and_pasted_and_their_names_stay_text(page):
     name = '<img src=x onerror="document.title=1">.png'
     for kind, given in (("drop", name), ("paste", "pasted.png")):
-        page.evaluate(_GIVE, [kind, given, list(png(PICTURE[:16, :16]))])
+        page.evaluate(_GIVE, [kind, given, list(png(IMAGE[:16, :16]))])
         ready(page, given)
     page.keyboard.type("k")
     ready(page, name)

@@ -66,7 +66,8 @@ def assert_resumes(path, task, wanted, steps, kept):
     """`kept` has 32 evenly spaced values of each tensor that Relume 0.1 exported from that run."""
     trainer = trainer_of(task, checkpoint.resumed_recipe(path, wanted))
     assert trainer.restore(path) == steps
-    trainer.save(again := path.with_name("again"), steps)
+    again = path.with_name("again")
+    trainer.save(again, steps)
     stored, saved = map(safetensors.torch.load_file, (path, again))
     torch.testing.assert_close(saved, stored, rtol=0, atol=0)  # the optimizers' state too
     tensors, kept = trainer.export("").tensors, safetensors.numpy.load_file(FIXTURES / kept)
@@ -163,5 +164,6 @@ def test_a_run_from_a_retired_model_goes_on_without_its_file(tmp_path):
         tensor.data.mul_(0.5)
     checkpoint.save(state, replace(recipe, start="glow-1"), 1, run.state, [])
     assert train(pairs, state, recipe, resume=True).digest() == run.export("").digest()
-    checkpoint.save(state, resumed := checkpoint.resumed_recipe(state, recipe), 1, {}, [])
+    resumed = checkpoint.resumed_recipe(state, recipe)
+    checkpoint.save(state, resumed, 1, {}, [])
     assert checkpoint.resumed_recipe(state, recipe) == resumed

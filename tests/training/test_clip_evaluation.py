@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from support import FIXTURES, relume_command, scenery
-from training_support import write_pictures
+from training_support import write_images
 
 from relume import RelumeError
 from relume.models import store
@@ -77,8 +77,9 @@ def test_hdr_is_scored_alike_at_any_brightness():
 
 
 def test_the_command_gives_scores_a_table_and_a_sheet(tmp_path):
-    store.save(stand_in(Layout((32, 32, 32), (1, 1, 1), 1)), model := tmp_path / "mine.safetensors")
-    write_pictures(tmp_path / "frames", [scenery(81, 70)])
+    model = tmp_path / "mine.safetensors"
+    store.save(stand_in(Layout((32, 32, 32), (1, 1, 1), 1)), model)
+    write_images(tmp_path / "frames", [scenery(81, 70)])
     extra = ["--frames", tmp_path / "frames", "-o", tmp_path / "out", "--threads", 1, "--json"]
     run = relume_command("eval", STORED.folder, "--model", model, *extra)
     assert run.returncode == 0, run.stderr

@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 import pytest
 from support import scenery
-from training_support import own_pairs, small_judge, write_pictures
+from training_support import own_pairs, small_judge, write_images
 
 from relume import RelumeError, Renderer
 from relume.training.data.pairs import PairSet
@@ -48,8 +48,8 @@ def test_the_kernel_distance_is_near_zero_only_for_like_features():
 @pytest.mark.slow
 def test_real_frames_are_scored_and_shown(tmp_path):
     own = own_pairs(tmp_path / "pairs", 2)
-    write_pictures(own / "photos", [scenery(128, 128, seed) for seed in (7, 8)])
-    write_pictures(tmp_path / "frames", [scenery(400, 96, 5)])
+    write_images(own / "photos", [scenery(128, 128, seed) for seed in (7, 8)])
+    write_images(tmp_path / "frames", [scenery(400, 96, 5)])
     evaluation = PairEvaluation(Renderer(), PairSet.open(own), tmp_path / "frames")
     scores = evaluation.scores(small_judge(tmp_path / "resnet", "resnet"))
     values = {score.key: score.values for score in scores}

@@ -94,7 +94,7 @@ def test_batches_have_the_keys_and_shapes_of_those_from_folders(tmp_path):
         assert described(samplers[0], step) == described(samplers[1], step)
 
 
-def test_motion_leads_into_the_last_steps_pictures(monkeypatch):
+def test_motion_leads_into_the_last_steps_images(monkeypatch):
     monkeypatch.setattr(live, "perturbed_motion", lambda _, true: true)
     sampler, pans = LiveSampler(Stills(), replace(RECIPE, batch=8, frames=1), ProcessGroup()), 0
     for step in range(12):
@@ -107,8 +107,10 @@ def test_motion_leads_into_the_last_steps_pictures(monkeypatch):
     assert pans > 5
 
 
-def test_a_teachers_picture_is_averaged_with_the_target(tmp_path):
-    store.save(model := small_model(), path := tmp_path / "teacher.safetensors")
+def test_a_teachers_image_is_averaged_with_the_target(tmp_path):
+    model = small_model()
+    path = tmp_path / "teacher.safetensors"
+    store.save(model, path)
     tensors = {k: 0 * t if k.endswith(".head") else t for k, t in model.tensors.items()}
     store.save(replace(model, tensors=tensors), path)  # which hands its input on
     recipes = RECIPE, replace(RECIPE, teacher=str(path))
@@ -166,9 +168,8 @@ def test_the_ring_keeps_the_newest_pairs_and_a_resumed_run_gets_others(library, 
 
 @pytest.mark.slow
 def test_with_no_folder_the_command_traces_its_scenes_and_credits_them(tmp_path, pack, library):
-    (recipe := tmp_path / "r.toml").write_text(
-        'base = "tiny"\ncrop = 16\nlarge_batch = 0\nbatch = 2'
-    )
+    recipe = tmp_path / "r.toml"
+    recipe.write_text('base = "tiny"\ncrop = 16\nlarge_batch = 0\nbatch = 2')
     options = ["--recipe", recipe, "--assets", pack, "--variety", VARIETY, "--eager", "--threads=1"]
     output = tmp_path / "mine.safetensors"
     run = relume_command("train", "-o", output, "--steps=3", "--minutes=10", *options)

@@ -8,7 +8,7 @@ import pytest
 from furniture import small_options, write_library
 from PIL import Image
 from support import FIXTURES, relume_command, scenery
-from training_support import TINY, own_pairs, train, write_pictures
+from training_support import TINY, own_pairs, train, write_images
 
 from relume import RelumeError, Renderer
 from relume.training.data.augment import Framing
@@ -78,7 +78,7 @@ def test_motion_leads_to_the_previous_frame_however_it_is_framed(pairs, flip):
 
 
 @pytest.mark.slow
-def test_pairs_resume_with_the_same_pictures_and_never_mix(tmp_path, pairs, assets):
+def test_pairs_resume_with_the_same_images_and_never_mix(tmp_path, pairs, assets):
     copy = PairSet.open(shutil.copytree(pairs.folder, tmp_path / "copy"))
     (copy.folder / "train" / "target" / "00002-01.png").unlink()
     assert make_pairs(copy.folder, assets, "--scenes", 3).returncode == 0
@@ -183,7 +183,7 @@ def test_every_bad_file_is_named_at_once(tmp_path):
 
 
 def test_unpaired_frames_need_photographs_and_their_recipe(tmp_path):
-    write_pictures(tmp_path / "input", [scenery(64, 64)])
+    write_images(tmp_path / "input", [scenery(64, 64)])
     for photos, cure in ((False, "--recipe look"), (True, "photos/")):
         with pytest.raises(RelumeError, match=cure):
             TrainingPairs([PairSet.open(tmp_path)], 32, photos=photos)
@@ -203,5 +203,13 @@ def test_linear_floats_are_not_taken_for_levels(tmp_path):
 @pytest.mark.parametrize("suffix", [".ppm", ".dds"])
 def test_formats_that_only_pillow_reads_still_train(tmp_path, suffix):
     pixels = np.random.default_rng(0).integers(256, size=(8, 12, 3), dtype=np.uint8)
-    Image.fromarray(pixels).save(path := tmp_path / f"shot{suffix}")
+    path = tmp_path / f"shot{suffix}"
+    Image.fromarray(pixels).save(path)
     assert np.array_equal(read_image(path), pixels)
+
+
+def test_16_bit_grey_that_only_pillow_reads_is_not_clipped(tmp_path):
+    levels = np.arange(256, dtype=np.uint8).reshape(16, 16)
+    path = tmp_path / "shot.pgm"
+    path.write_bytes(b"P5 16 16 65535 " + levels.repeat(2).tobytes())
+    assert np.array_equal(read_image(path), np.dstack([levels] * 3))

@@ -12,12 +12,13 @@ import torch
 from PIL import Image
 from support import LAYOUTS, SMALL, relative_rms, relume_command, scenery, small_model
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from training_support import TINY, brighter, own_pairs, small_judge, train, write_pictures
+from training_support import TINY, brighter, own_pairs, small_judge, train, write_images
 
 import relume
 from relume.backends.base import FrameInputs
 from relume.backends.passes import PixelPasses, make_input
 from relume.backends.torch.renderer import Network
+from relume.backends.torch.still import StillNetwork
 from relume.geometry import Size
 from relume.models import e4m3, store
 from relume.models.renderer.layout import Level
@@ -82,7 +83,8 @@ def test_a_folder_of_pairs_becomes_a_model_that_renders(tmp_path, pairs, process
 @pytest.mark.slow
 def test_what_stops_training_is_named_before_it_starts(tmp_path, pairs):
     (tmp_path / "begun.checkpoint").touch()
-    (recipe := tmp_path / "fp8.toml").write_text('base = "tiny"\nprecision = "fp8"\n')
+    recipe = tmp_path / "fp8.toml"
+    recipe.write_text('base = "tiny"\nprecision = "fp8"\n')
     for folder, name, cause in [
         (tmp_path, "m", "no readable pairs.json"),
         (pairs, "begun", "--resume"),
@@ -109,8 +111,9 @@ def test_what_stops_training_is_named_before_it_starts(tmp_path, pairs):
 
 @pytest.mark.slow
 def test_a_resumed_run_with_every_term_equals_an_unbroken_one(tmp_path, pairs):
-    write_pictures(pairs / "photos", [scenery(48, 48, 9)])
-    store.save(small_model(), start := tmp_path / "start.safetensors")
+    write_images(pairs / "photos", [scenery(48, 48, 9)])
+    start = tmp_path / "start.safetensors"
+    store.save(small_model(), start)
     shutil.copytree(pairs / "target", pairs / "traced")
     names = "light", "traced", "guides", "grid", "energy", "sizes", "features", "adversarial"
     terms = dict.fromkeys(names, 0.01)
@@ -129,9 +132,9 @@ def test_a_resumed_run_with_every_term_equals_an_unbroken_one(tmp_path, pairs):
 
 @pytest.mark.slow
 def test_unpaired_frames_move_toward_the_photographs(tmp_path):
-    write_pictures(tmp_path / "input", [scenery(64, 64, seed) for seed in range(4)])
+    write_images(tmp_path / "input", [scenery(64, 64, seed) for seed in range(4)])
     warm = [(scenery(64, 64, seed) * [1, 0.85, 0.6]).astype(np.uint8) for seed in range(4, 8)]
-    write_pictures(tmp_path / "photos", warm)
+    write_images(tmp_path / "photos", warm)
     model = train(tmp_path, tmp_path / "state", replace(TINY, steps=60, adversarial=0.05))
     frame = scenery(64, 64, 9)
     red, _, blue = (relume.Renderer(model).render(frame) - frame.astype(float)).mean((0, 1))
@@ -141,10 +144,11 @@ def test_unpaired_frames_move_toward_the_photographs(tmp_path):
 @pytest.mark.slow
 def test_a_student_follows_its_teacher(tmp_path, pairs):
     teacher = train(pairs, tmp_path / "state", replace(TINY, steps=40))
-    store.save(teacher, path := tmp_path / "teacher.safetensors")
+    path = tmp_path / "teacher.safetensors"
+    store.save(teacher, path)
     frames = [scenery(64, 64, seed) for seed in range(4)]
     for side in ("input", "target"):  # left alone, these teach no edit at all
-        write_pictures(tmp_path / "same" / side, frames)
+        write_images(tmp_path / "same" / side, frames)
     student = train(
         tmp_path / "same", tmp_path / "state", replace(TINY, steps=40, teacher=str(path))
     )
@@ -154,12 +158,23 @@ def test_a_student_follows_its_teacher(tmp_path, pairs):
     assert 1 < gains[0] < gains[1] < 1.5 * (brighter(frames[3]).mean() - frames[3].mean())
 
 
+@pytest.mark.slow
+def test_the_model_for_stills_can_be_the_teacher_and_is_credited(tmp_path, pairs):
+    teacher = StillNetwork(small_judge(tmp_path / "dino", "dinov2"), "The teacher's data")
+    path = tmp_path / "teacher.safetensors"
+    store.save(teacher.to_model(), path)
+    student = train(pairs, tmp_path / "state", replace(TINY, steps=1, teacher=str(path)))
+    assert "The teacher's data" in student.credits
+
+
 @pytest.mark.parametrize("name", LAYOUTS)
 @pytest.mark.slow
 def test_any_layout_trains_from_scratch_and_on_in_fp8(tmp_path, pairs, name):
     fresh = train(pairs, tmp_path / "state", replace(TINY, layout=LAYOUTS[name], steps=2, batch=1))
     assert abs(head_of(fresh)).max() > 0
-    store.save(start := stand_in(LAYOUTS[name]), path := tmp_path / "start.safetensors")
+    start = stand_in(LAYOUTS[name])
+    path = tmp_path / "start.safetensors"
+    store.save(start, path)
     recipe = replace(TINY, layout=None, start=str(path), steps=2, batch=1, learning_rate=1e-4)
     tuned = train(pairs, tmp_path / "state", recipe)
     assert (tuned.precision, tuned.controls) == ("fp8", start.controls)
@@ -168,7 +183,7 @@ def test_any_layout_trains_from_scratch_and_on_in_fp8(tmp_path, pairs, name):
     assert 0 < relative_rms(head_of(tuned), head_of(start)) < 0.5
 
 
-def test_a_model_grows_deeper_without_changing_its_picture():
+def test_a_model_grows_deeper_without_changing_its_image():
     model, deeper = small_model(), replace(SMALL, core=Level(64, 3))
     tensors = parameters.export(parameters.trainable_network(deeper, model, fp8=False))
     assert (
@@ -318,7 +333,8 @@ def test_muon_steps_as_pytorchs_does():
 
 def test_a_model_as_a_module_matches_the_engine_and_has_gradients():
     module, inputs = relume.to_module(small_model()), torch.tensor(INPUTS[None], requires_grad=True)
-    (head := module(inputs)).sum().backward()
+    head = module(inputs)
+    head.sum().backward()
     assert relative_rms(head[0].detach().numpy(), head_of(small_model())) < 1e-5
     assert inputs.grad.abs().sum() > 0
     assert all(parameter.grad is not None for parameter in module.parameters())

@@ -100,7 +100,8 @@ def test_the_stored_pack_still_opens():
 
 def rewritten(folder, change=lambda manifest: None, **arrays):
     stored = dict(np.load(FIXTURES / "assets-v1.npz"))
-    change(manifest := json.loads(stored["manifest"].tobytes()))
+    manifest = json.loads(stored["manifest"].tobytes())
+    change(manifest)
     stored["manifest"] = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
     np.savez(folder / "changed.npz", **stored | arrays)
     return folder / "changed.npz"
@@ -150,7 +151,7 @@ def test_damaged_assets_are_read_or_refused(tmp_path_factory, place, byte):
             assert read(path) is not None
 
 
-def test_freedooms_pictures_are_read_and_other_games_are_refused(tmp_path):
+def test_freedooms_images_are_read_and_other_games_are_refused(tmp_path):
     path = write_wad(tmp_path / "doom.wad")
     images = dict(freedoom.images(path))
     assert images["floor"].shape == images["wall"].shape == (64, 64, 3)
@@ -184,7 +185,8 @@ def test_a_library_is_the_same_on_any_count_of_threads(library, pack, tmp_path, 
 @pytest.mark.parametrize("held_out", [False, True])
 def test_each_split_has_its_own_furniture(library, kind, held_out):
     own, other = (library.held_out, library.training)[:: 1 if held_out else -1]
-    kind(scene := Scene(library, np.random.default_rng(2), held_out=held_out))
+    scene = Scene(library, np.random.default_rng(2), held_out=held_out)
+    kind(scene)
     meshes = {placement.mesh for placement in scene.placements}
     assert meshes & set(own.meshes["any"]) and not meshes & set(other.meshes["any"])
     assert not {int(m["texture"]) for m in scene.materials} & set(other.textures["skin"])
@@ -193,7 +195,8 @@ def test_each_split_has_its_own_furniture(library, kind, held_out):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.slow
 def test_rays_meet_what_mitsubas_meet(library, kind):
-    kind(scene := Scene(library, np.random.default_rng(3), held_out=False))
+    scene = Scene(library, np.random.default_rng(3), held_out=False)
+    kind(scene)
     geometry, points = scene.geometry(), pixel_centres(40, 30).reshape(-1, 2)
     mitsuba = path_tracer.PathTracer(library, SceneViews(geometry, [], (40, 30), scene.ceiling))
     ours, theirs = [], []

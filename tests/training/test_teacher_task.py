@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from support import FIXTURES, relume_command, scenery
-from training_support import brighter, own_pairs, small_judge, write_pictures
+from training_support import brighter, own_pairs, small_judge, write_images
 
 from relume import RelumeError
 from relume.backends.torch.still import StillNetwork, edit_of, solid_of
@@ -48,7 +48,7 @@ def edit(pairs, name, split=TRAIN):
 def test_a_teacher_learns_the_edit_and_draws_it_on_any_frame(tmp_path, backbone):
     pairs = own_pairs(tmp_path / "pairs")
     (pairs / "credits.txt").write_text("My shots (CC0-1.0)\n")
-    write_pictures(pairs / "photos", [scenery(64, 64, seed) for seed in (7, 8)])
+    write_images(pairs / "photos", [scenery(64, 64, seed) for seed in (7, 8)])
     taught = teach(pairs, tmp_path / "taught", TeacherRecipe(steps=60, backbone=backbone))
     given = PairSet.open(pairs)
     wanted = edit(given, "shot 00")
@@ -58,7 +58,8 @@ def test_a_teacher_learns_the_edit_and_draws_it_on_any_frame(tmp_path, backbone)
     assert len(entries) == 5 + 2  # and two of the photograph
     assert not (taught.folder / "features").exists()
 
-    write_pictures(tmp_path / "mine" / "input", [frame := scenery(150, 70, 9)])
+    frame = scenery(150, 70, 9)
+    write_images(tmp_path / "mine" / "input", [frame])
     teacher, output = taught.folder / "teacher.safetensors", tmp_path / "out"
     run = relume_command("teach", tmp_path / "mine", "-o", output, "--teacher", teacher, "--gain=4")
     assert run.returncode == 0, run.stderr
@@ -127,7 +128,7 @@ def test_a_teacher_learns_what_is_solid_and_stores_a_gain_of_its_own(tmp_path, b
     frame, normal = scenery(96, 96), np.full((96, 96, 3), 128, np.uint8)
     frame[:40], normal[40:, :, 1] = (90, 140, 250), 0
     for layer, image in {"input": frame, "target": frame, "normal": normal}.items():
-        write_pictures(tmp_path / "pairs" / layer, [image])
+        write_images(tmp_path / "pairs" / layer, [image])
     teach(tmp_path / "pairs", tmp_path / "taught", TeacherRecipe(steps=30, backbone=backbone), 1.3)
     teacher = distillation._load(tmp_path / "taught" / "teacher.safetensors")
     colour = distillation._tensor(frame)
@@ -136,7 +137,7 @@ def test_a_teacher_learns_what_is_solid_and_stores_a_gain_of_its_own(tmp_path, b
     assert teacher.gain == 2.2
 
 
-def test_the_edit_steps_at_the_pictures_edge_and_not_at_the_coefficients():
+def test_the_edit_steps_at_the_images_edge_and_not_at_the_coefficients():
     colour, coefficients = torch.full((1, 3, 32, 32), 0.2), torch.zeros(1, 9, 8, 8)
     colour[..., 14:], coefficients[:, 3:6] = 0.6, 1
     steps = (edit_of(coefficients, colour) / colour)[0, 0, 16].diff().abs()

@@ -137,7 +137,8 @@ def triton(monkeypatch):
 def test_a_run_on_tritons_kernels_resumes_on_the_native_ones(pairs, triton, monkeypatch):
     """A clock that ticks once a reading stops the first run after two steps."""
     first = train(pairs, pairs.parent / "state", replace(TINY, steps=10))
-    relume.models.store.save(first, start := pairs.parent / "start.safetensors")
+    start = pairs.parent / "start.safetensors"
+    relume.models.store.save(first, start)
     recipe = replace(TINY, layout=None, start=str(start), steps=40, crop=16, frames=1, average=0.9)
     steps = []
     with pytest.MonkeyPatch.context() as patch:

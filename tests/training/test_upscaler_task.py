@@ -147,7 +147,7 @@ def test_the_native_operations_give_the_references_output_and_gradients(factor, 
         assert (results[1][key] - want).norm() <= 2e-3 * want.norm(), key
 
 
-def test_a_model_grows_without_changing_its_picture():
+def test_a_model_grows_without_changing_its_image():
     small = stand_in(UPSCALER_LAYOUTS["tiny"])
     grown = UpscalerParameters(replace(small.layout, depth=3, table_mixer=True), small).export(
         "", ""

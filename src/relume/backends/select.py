@@ -144,25 +144,25 @@ def create_engine(
         raise RelumeError(f"There is no precision {precision!r}. Choose from {choices}.")
     threads = _thread_count(threads)
     device = str(device)  # it may be a torch.device
-    if backend == "native" and device not in ("auto", "cpu"):
+    on_cpu = device in ("auto", "cpu")
+    if backend == "native" and not on_cpu:
         raise RelumeError(f"The native backend runs on the CPU. For {device!r}, choose 'torch'.")
-    if precision in _NATIVE_PRECISIONS:
-        if backend not in ("auto", "native") or device not in ("auto", "cpu"):
-            raise RelumeError(
-                f"Only the native backend has {precision} precision, on the CPU. Leave the backend "
-                "and device out, or choose float or fp8."
-            )
-        if precision == "int8":
-            from relume.backends.cpu.renderer import CpuEngine
+    if precision in _NATIVE_PRECISIONS and not (backend in ("auto", "native") and on_cpu):
+        raise RelumeError(
+            f"Only the native backend has {precision} precision, on the CPU. Leave the backend "
+            "and device out, or choose float or fp8."
+        )
+    model = as_renderer(model)
+    if precision == "int8":
+        from relume.backends.cpu.renderer import CpuEngine
 
-            return CpuEngine(as_renderer(model), precision, threads)
+        return CpuEngine(model, precision, threads)
+    if precision in EXACT_PRECISIONS:
         from relume.backends.exact.engine import ExactEngine
 
-        return ExactEngine(as_renderer(model), precision, threads)
-    model = as_renderer(model)
-    return best_engine(
-        model, cast(Precision, precision or model.precision), threads, backend, device
-    )
+        return ExactEngine(model, precision, threads)
+    rounding = cast(Precision, precision or model.precision)
+    return best_engine(model, rounding, threads, backend, device)
 
 
 def _check_float(model: Model, precision: str | None) -> None:

@@ -357,7 +357,7 @@ def eval(
         result = _on_pairs(pairs, model, frames, threads, judge)
     print(json.dumps(result.summary) + "\n" if as_json else result.table, end="")
     if written:
-        with atomic_write(written[0]) as text, atomic_write(written[1]) as picture:
+        with atomic_write(written[0]) as text, atomic_write(written[1]) as image:
             text.write_text(result.table, encoding="utf-8")
-            result.sheet().save(picture, "PNG")
+            result.sheet().save(image, "PNG")
         console.say(f"Wrote {written[0]} and {written[1]}.")

@@ -81,7 +81,7 @@ def plan_folder(source: Path, output: Path | None, spec: JobSpec) -> FilePlan:
     if os.path.lexists(output) and not os.path.isdir(output):  # noqa: PTH112
         raise RelumeError(f"The input is a folder, but {output} is a file. Name a folder.")
     try:
-        # macOS leaves a file of attributes, ._NAME, beside each picture on a foreign disk.
+        # macOS leaves a file of attributes, ._NAME, beside each image on a foreign disk.
         entries = sorted(p for p in source.iterdir() if not p.name.startswith(("._", ".relume-")))
         kinds = {path: _is_image(path) for path in entries}
     except OSError as error:

@@ -179,9 +179,8 @@ def _shift(before: Array, after: Array, is_usable: Array) -> Array | None:
     y, x = np.divmod(textured[:: 1 + textured.size // _POINTS], after.shape[1])
     normals, shift = np.stack([across[y, x], down[y, x]]) / steepness[y, x], np.zeros(2)
     for _ in range(_STEPS):
-        offsets = (after[y, x] - _sample_bilinear(before, x + shift[0], y + shift[1])) / steepness[
-            y, x
-        ]
+        shifted = _sample_bilinear(before, x + shift[0], y + shift[1])
+        offsets = (after[y, x] - shifted) / steepness[y, x]
         weighted = normals / (1 + (offsets / (np.median(np.abs(offsets)) + 0.01)) ** 2)
         least, most = np.linalg.eigvalsh(weighted @ normals.T)
         if least < most / 50:  # stripes tell nothing of a shift along them

@@ -278,7 +278,8 @@ def _check_fit(source: Pattern, tasks: list[FileTask], spec: JobSpec, *, trusted
     for before, frame, previous, current in _pairs(tasks[:_COMPARED], spec):
         motion, delta, size = frame.motion, frame.task.jitter_delta, Size(*frame.image.size)
         is_judged = has_jitter or (motion is not None and spec.jitter == "auto")
-        if is_judged and (trial := preflight.jitter_trial(previous, current, motion, delta)):
+        trial = preflight.jitter_trial(previous, current, motion, delta) if is_judged else None
+        if trial:
             jitters.append(trial)
         if before.depth is not None and frame.depth is not None:
             steps = None if motion is None else motion + delta

@@ -93,7 +93,8 @@ def parse_jitter_and_depth(
 def _parse_seconds(name: str, value: object) -> Fraction | None:
     if value is None:
         return None
-    if isinstance(value, str) and (clock := _CLOCK.fullmatch(value.strip())):
+    clock = _CLOCK.fullmatch(value.strip()) if isinstance(value, str) else None
+    if clock:
         hours, minutes, seconds = (Fraction(part or 0) for part in clock.groups())
         return hours * 3600 + minutes * 60 + seconds
     if isinstance(value, numbers.Real) and math.isfinite(value) and 0 <= float(value) < 1e9:

@@ -82,7 +82,7 @@ class _Converter:
 
     def to_rgb(self, cursor: Cursor, decoded: Frame) -> _Frame:
         """`decoded` is in the output's format."""
-        stored = decoded.picture
+        stored = decoded.image
         proxy = signal = np.ascontiguousarray(self._turn.upright(self._planes.to_rgb(stored)))
         if self._proxy:
             proxy = _with_alpha(self._proxy.show(signal[..., :3]), signal)
@@ -112,7 +112,7 @@ def first_proxy(frame_source: FrameSource) -> Array:
     """The first frame, as a stage that needs SDR would see it."""
     info = frame_source.info
     with contextlib.closing(frame_source.frames()) as frames:
-        stored = Planes(info, info).stored(next(frames).picture)
+        stored = Planes(info, info).stored(next(frames).image)
     return _Converter(info, info, ToneMapping()).to_rgb(Cursor(0), Frame(stored, False)).proxy
 
 
@@ -150,7 +150,7 @@ class VideoJob:
         """In the output's format. A seek is trusted only if it lands on the very same frame."""
         if start and start.position:
             with contextlib.closing(self.frame_source.frames(start.time)) as frames:
-                near = itertools.dropwhile(lambda f: (f.picture.pts or 0) < start.time, frames)
+                near = itertools.dropwhile(lambda f: (f.image.pts or 0) < start.time, frames)
                 numbered = self._numbered(near, start.position)
                 landed = list(itertools.islice(numbered, 1))
                 if start.position == UNCOUNTED or start in (cursor for cursor, _ in landed):

@@ -109,12 +109,14 @@ def _lines(text: str) -> Iterator[tuple[int, str]]:
     """Those that hold something, by number and without their comments."""
     text = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").lower()
     for number, line in enumerate(re.split(r"\r*\n|\r", text), 1):
-        if (stated := re.match(rf"\W*{_FORMAT}\W*(\w*)", line)) and stated[1] != _VERSION:
+        stated = re.match(rf"\W*{_FORMAT}\W*(\w*)", line)
+        if stated and stated[1] != _VERSION:
             raise RelumeError(
                 f"Its version is {stated[1]!r:.20}, and this Relume reads {_VERSION}. "
                 "Upgrade Relume."
             )
-        if (content := line.partition("#")[0]).strip(' \t,;|"'):
+        content = line.partition("#")[0]
+        if content.strip(' \t,;|"'):
             yield number, content
 
 

@@ -274,7 +274,8 @@ _MAX_PARAMETERS = 500_000_000  # protobuf holds 2 GiB
 
 def to_onnx(model: RendererModel, precision: Precision) -> bytes:
     """`lanes` [batch, height, width, 16] to `head` [batch, height, width, 4], in float32."""
-    if (count := sum(tensor.size for tensor in model.tensors.values())) > _MAX_PARAMETERS:
+    count = sum(tensor.size for tensor in model.tensors.values())
+    if count > _MAX_PARAMETERS:
         raise RelumeError(
             f"{model.name} has {count:,} parameters, and one ONNX file holds "
             f"{_MAX_PARAMETERS:,}. Convert a smaller model."

@@ -181,7 +181,8 @@ def open_container(source: str | os.PathLike[str]) -> Container:
             f"Cannot load the model {os.fspath(source)}. {cause} Give a shipped model's name, or "
             "an intact copy of weights in a form that `relume inspect --help` lists."
         ) from error
-    if (found := container.resource_sha256) and found not in RESOURCE_HASHES:
+    found = container.resource_sha256
+    if found and found not in RESOURCE_HASHES:
         _log.warning(
             "%s has the records of %s, but its weights have an unknown SHA-256, %s. They may be "
             "from a newer build, fine-tuned or damaged.",

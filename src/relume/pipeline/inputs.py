@@ -29,7 +29,7 @@ from relume.media.sequence import Jitter
 from relume.pipeline.controls import Controls, Rect
 
 
-def _is_picture(value: AnyArray, *types: str) -> bool:
+def _is_image(value: AnyArray, *types: str) -> bool:
     """Whether it is a dense array or tensor, not empty, of a type whose name starts with one."""
     if is_tensor(value):
         dense = value.layout == namespace(value).strided and not (value.is_meta or value.is_nested)
@@ -45,7 +45,7 @@ def _describe(value: AnyArray) -> str:
 
 
 def checked_frame(frame: AnyArray, name: str = "frame") -> AnyArray:
-    if not (_is_picture(frame, *WHITES) and frame.shape[2:] in ((3,), (4,))):
+    if not (_is_image(frame, *WHITES) and frame.shape[2:] in ((3,), (4,))):
         raise RelumeError(
             f"The {name} is {_describe(frame)}. Give a NumPy array or a tensor of shape "
             "[height, width, 3 or 4] that is uint8, uint16, or float32 in 0..1."
@@ -72,7 +72,7 @@ def fitted_backbuffer(given: AnyArray, frame: AnyArray) -> AnyArray:
 
 
 def checked_motion(motion: AnyArray) -> AnyArray:
-    if not (_is_picture(motion, "float", "bfloat", "int") and motion.shape[2:] == (2,)):
+    if not (_is_image(motion, "float", "bfloat", "int") and motion.shape[2:] == (2,)):
         raise RelumeError(
             f"The motion is {_describe(motion)}. Give an array of shape [height, width, 2] in "
             'pixels, "estimate" or None.'
@@ -87,7 +87,7 @@ def checked_motion(motion: AnyArray) -> AnyArray:
 def checked_plane(name: str, plane: AnyArray) -> AnyArray:
     """As [H, W]."""
     if not (
-        _is_picture(plane, "float", "bfloat", "int", "uint")
+        _is_image(plane, "float", "bfloat", "int", "uint")
         and plane.ndim >= 2
         and plane.shape[2:] in ((), (1,))
     ):
@@ -99,7 +99,7 @@ def checked_plane(name: str, plane: AnyArray) -> AnyArray:
 
 def _with_channels(name: str, image: AnyArray) -> AnyArray:
     if not (
-        _is_picture(image, *WHITES, "float", "bfloat", "bool")
+        _is_image(image, *WHITES, "float", "bfloat", "bool")
         and image.ndim >= 2
         and image.shape[2:] in ((), (1,), (3,), (4,))
     ):

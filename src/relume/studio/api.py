@@ -107,14 +107,15 @@ class Api:
 
     async def _upload(self, request: Request) -> Response:
         name, limit = request.query_params.get("name", ""), self._upload_megabytes
-        if limit * MEGABYTE < (free := shutil.disk_usage(self._library.folder).free // 2):
-            room, cure = limit * MEGABYTE, f"the limit of {limit} MB. Raise it with --upload-limit"
+        free = shutil.disk_usage(self._library.folder).free // 2
+        if limit * MEGABYTE < free:
+            most, cure = limit * MEGABYTE, f"the limit of {limit} MB. Raise it with --upload-limit"
         else:  # its export needs room too
-            room, cure = free, "half the space left in the temporary folder. Free some"
+            most, cure = free, "half the space left in the temporary folder. Free some"
         refusal = f"The file is larger than {cure}, or use relume render."
         with self._library.place_for(name) as path:
             async with await anyio.open_file(path, "wb") as file:
-                async for chunk in chunks(request, room, refusal):
+                async for chunk in chunks(request, most, refusal):
                     await file.write(chunk)
             item = await run_in_threadpool(self._library.add, path, name)
         return JSONResponse(_describe(item))
@@ -150,10 +151,8 @@ class Api:
             return await run_in_threadpool(respond)
 
     async def _frame(self, request: Request) -> Response:
-        item, index = (
-            self._item(request),
-            schemas.FrameRequest.parse(await read_body(request)).frame,
-        )
+        item = self._item(request)
+        index = schemas.FrameRequest.parse(await read_body(request)).frame
         _check_frame(item, index)
         return await self._in_turn(
             request, self._decoder, lambda: as_rgba(self._previews.frame(item, index)).tobytes()

@@ -50,7 +50,8 @@ class Models:
         self.loaded = {source: as_model(source) for source in map(_as_listed, given)}
         shipped = map(_as_listed, ["default", *sorted(shipped_models(*RENDER_KINDS))])
         for source in dict.fromkeys(shipped):
-            if (model := as_model(source)).is_runnable():
+            model = as_model(source)
+            if model.is_runnable():
                 self.loaded.setdefault(source, model)
         self.options = options
 

@@ -314,13 +314,10 @@ class CpuPasses(PixelPasses):
         return self.engine.run_frame(inputs)
 
     def blend_history(self, inputs: FrameInputs, head: Array, blend_scale: float) -> Array:
-        predicted, isa, pool = (
-            self._predictions.empty(inputs.colour.shape),
-            self.engine.isa,
-            self.engine.pool,
-        )
-        past = inputs.history, inputs.confidence
-        _kernels.blend_history(isa, pool, inputs.colour, head, *past, blend_scale, predicted)
+        predicted = self._predictions.empty(inputs.colour.shape)
+        isa, pool = self.engine.isa, self.engine.pool
+        history = inputs.history, inputs.confidence
+        _kernels.blend_history(isa, pool, inputs.colour, head, *history, blend_scale, predicted)
         return predicted
 
     def enlarge_edit(self, edit: Array, small: Array, colour: Array, repeats: bool) -> Array:

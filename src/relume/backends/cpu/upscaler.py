@@ -13,17 +13,18 @@ from relume.arrays import Array
 from relume.backends.base import BufferPool, UpscalerEngine, enough_memory
 from relume.backends.cpu import _kernels
 from relume.backends.cpu.runtime import ThreadPool, aligned, instruction_set, pack_matrices
+from relume.geometry import round_up
 from relume.models.upscaler.layout import (
     COLOUR,
     DETAIL_SCALE,
+    HISTORY_A,
+    HISTORY_B,
+    HISTORY_C,
+    HISTORY_JITTERED,
     INPUTS,
     LEAST_MEAN,
     MIDDLE_GREY,
     PAD_MULTIPLE,
-    PAST_A,
-    PAST_B,
-    PAST_C,
-    PAST_JITTERED,
     SCORE_LIMIT,
     Block,
     Layout,
@@ -84,9 +85,11 @@ def _folded(weights: Weights) -> Weights:
 
 
 def _for_differences(embed: Array) -> Array:
-    """The kernels give each past less the colour. The colour's rows make up for that."""
+    """The kernels give each history less the colour. The colour's rows make up for that."""
     cells = embed.reshape(4, INPUTS, -1).copy()
-    cells[:, COLOUR] += sum(cells[:, past] for past in (PAST_A, PAST_C, PAST_B, PAST_JITTERED))
+    cells[:, COLOUR] += sum(
+        cells[:, history] for history in (HISTORY_A, HISTORY_C, HISTORY_B, HISTORY_JITTERED)
+    )
     return cells.reshape(embed.shape)
 
 
@@ -190,7 +193,7 @@ class Workspace:
     """What a frame is worked in. Nothing in it outlasts the frame."""
 
     def __init__(self, layout: Layout, render: Sides) -> None:
-        height, width = (-(-side // PAD_MULTIPLE) * PAD_MULTIPLE for side in render)
+        height, width = (round_up(side, PAD_MULTIPLE) for side in render)
         grids = [(height // step, width // step) for step in (2, 4, 8)]
         shapes = [(*grid, channels) for grid, channels in zip(grids, layout.widths, strict=True)]
         drawn = _planes(DETAIL_SCALE * render[0], DETAIL_SCALE * render[1], 3)
@@ -304,9 +307,8 @@ class CpuUpscalerEngine(UpscalerEngine):
         with self._one_frame:
             self._stream = None
             if state is not None:
-                (height, width, _), (down, across, _) = map(
-                    np.shape, (state["motion"], state["history"])
-                )
+                height, width, _ = state["motion"].shape
+                down, across, _ = state["history"].shape
                 stream = self._stream_for((height, width), (down // 3 * 2, across // 3 * 2))
                 stream.last.restore(state)
                 stream.started = True

@@ -46,7 +46,7 @@ class DeviceEngine(Engine):
 
     @abc.abstractmethod
     def run_tensor(self, net_input: Tensor) -> Tensor:
-        """As `run`, within `home.working`. The next run may overwrite the head."""
+        """As `run`, within `context.working`. The next run may overwrite the head."""
 
 
 class TorchEngine(DeviceEngine):
@@ -71,15 +71,15 @@ class TensorPasses(PixelPasses):
 
     def estimate_motion(self, previous: Tensor, current: Tensor) -> Motion | None:
         """Optical flow is the one step that runs on the host."""
-        home = self.engine.context
-        fetches = [home.download(image) for image in (previous, current)]
+        context = self.engine.context
+        fetches = [context.download(image) for image in (previous, current)]
         moved = super().estimate_motion(
             *(PixelPasses.to_colour(self, fetch()) for fetch in fetches)
         )
         if moved is None:
             return None
         images = moved.vectors, moved.confidence
-        return Motion(*(None if p is None else home.upload(p) for p in images))  # type: ignore[arg-type]
+        return Motion(*(None if p is None else context.upload(p) for p in images))  # type: ignore[arg-type]
 
     def supplied_motion(self, previous: Tensor, current: Tensor, vectors: Tensor) -> Motion | None:
         """`flow.supplied`, on the device."""
@@ -115,7 +115,7 @@ class TorchUpscalerEngine(UpscalerEngine):
     def _tensor(self, array: Array) -> Tensor:
         return torch.from_numpy(np.array(array, np.float32)).to(self._context.device)
 
-    def _picture(self, array: Array) -> Tensor:
+    def _image(self, array: Array) -> Tensor:
         """From [h, w, C], or from [C] for one pixel."""
         pixels = np.reshape(array, (1, 1, -1)) if np.ndim(array) == 1 else np.atleast_3d(array)
         return self._tensor(pixels).permute(2, 0, 1)[None].contiguous()
@@ -139,21 +139,21 @@ class TorchUpscalerEngine(UpscalerEngine):
         hdr: bool,
         reset: bool,
     ) -> Array:
-        past = self._state if not reset and self._carries_on(colour, size, hdr) else None
-        odd = past is not None and not self._odd
+        previous = self._state if not reset and self._carries_on(colour, size, hdr) else None
+        odd = previous is not None and not self._odd
         with self._context.working(f"upscaling to {size[1]}x{size[0]}"), torch.no_grad():
-            image = self._picture(colour)
+            image = self._image(colour)
             frame = Frame(
                 colour=image,
-                motion=self._picture(np.zeros_like(colour[..., :2]) if motion is None else motion),
-                depth=None if depth is None else self._picture(depth),
-                jitter=self._picture(np.array(jitter)),
+                motion=self._image(np.zeros_like(colour[..., :2]) if motion is None else motion),
+                depth=None if depth is None else self._image(depth),
+                jitter=self._image(np.array(jitter)),
                 exposure=exposure_of(image, hdr),
                 height=image.new_full((1, 1, 1, 1), len(colour)),
-                reset=image.new_full((1, 1, 1, 1), past is None, dtype=torch.bool),
+                reset=image.new_full((1, 1, 1, 1), previous is None, dtype=torch.bool),
             )
-            past = past or State.blank(frame, size)
-            shown, state = step(self._layout, self._weights, frame, past, hdr=hdr, odd=odd)
+            previous = previous or State.blank(frame, size)
+            shown, state = step(self._layout, self._weights, frame, previous, hdr=hdr, odd=odd)
             self._state, self._hdr, self._odd = State(*(t.contiguous() for t in state)), hdr, odd
             return _array(expand(shown, hdr) / frame.exposure)
 
@@ -167,5 +167,5 @@ class TorchUpscalerEngine(UpscalerEngine):
     def load_state_dict(self, state: Mapping[str, Array] | None) -> None:
         self._state = None
         if state is not None:
-            self._state = State(*(self._picture(state[name]) for name in State._fields))
+            self._state = State(*(self._image(state[name]) for name in State._fields))
             self._hdr, self._odd = bool(state["hdr"][0]), bool(state["odd"][0])

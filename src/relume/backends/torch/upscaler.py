@@ -29,20 +29,6 @@ from relume.backends.torch.upscaler_ops import (
     take,
 )
 from relume.models.upscaler import layout as L
-from relume.models.upscaler.layout import (
-    AROUND,
-    DETAIL_NEIGHBOURS,
-    DETAIL_SCALE,
-    LEAST_SECOND_WEIGHT,
-    MERGE_LIMIT,
-    MOTION_GAIN,
-    MOTION_HEIGHT,
-    MOTION_SLOPE,
-    NORM_EPSILON,
-    PAD_MULTIPLE,
-    Block,
-    Layout,
-)
 from relume.models.upscaler.model import UpscalerModel
 
 # What a frame brings, and what it leaves for the next.
@@ -92,7 +78,7 @@ def motion_candidates(motion: Tensor, depth: Tensor | None) -> Candidates:
     if depth is None:
         return motion, motion, motion
     far, near, farthest, nearest = motion, motion, depth, depth
-    around = neighbours(torch.cat([depth, motion], 1), AROUND)
+    around = neighbours(torch.cat([depth, motion], 1), L.AROUND)
     for there, moved in zip(around[:, :, :1].unbind(1), around[:, :, 1:].unbind(1), strict=True):
         far, farthest = moved.where(there > farthest, far), there.maximum(farthest)
         near, nearest = moved.where(there < nearest, near), there.minimum(nearest)
@@ -110,7 +96,7 @@ def gather_inputs(frame: Frame, candidates: Candidates, state: State, hdr: bool)
     def valid(at: Tensor) -> Tensor:
         return inside(at, height, width) & ~frame.reset
 
-    def past(at: Tensor) -> Tensor:
+    def history(at: Tensor) -> Tensor:
         light = expand(bilinear(state.reduced, scale * at / 2), hdr)
         return compress(frame.exposure / state.exposure * light, hdr).where(valid(at), colour)
 
@@ -118,9 +104,11 @@ def gather_inputs(frame: Frame, candidates: Candidates, state: State, hdr: bool)
     before = scene + far + state.jitter  # in the old render image
     features = bilinear(state.features, before) * valid(scene + far)
     change = (far - bilinear(state.motion, before)).square().sum(1, keepdim=True).sqrt()
-    change = MOTION_SLOPE * torch.log1p(MOTION_GAIN * MOTION_HEIGHT / frame.height * change)
-    pasts = [past(scene + motion) for motion in candidates]
-    return torch.cat([colour, *pasts, past(pixel + centre), features, change * ~frame.reset], 1)
+    change = L.MOTION_SLOPE * torch.log1p(L.MOTION_GAIN * L.MOTION_HEIGHT / frame.height * change)
+    histories = [history(scene + motion) for motion in candidates]
+    return torch.cat(
+        [colour, *histories, history(pixel + centre), features, change * ~frame.reset], 1
+    )
 
 
 # The U-Net. Tokens are [B, rows, columns, C].
@@ -133,11 +121,11 @@ def linear(x: Tensor, weights: Weights, name: str) -> Tensor:
 
 
 def _normalise(x: Tensor, gain: Tensor) -> Tensor:
-    return x * (x.square().sum(-1, keepdim=True) + NORM_EPSILON).rsqrt() * gain
+    return x * (x.square().sum(-1, keepdim=True) + L.NORM_EPSILON).rsqrt() * gain
 
 
 def run_network(
-    layout: Layout, weights: Weights, inputs: Tensor, odd: bool, operations: Operations
+    layout: L.Layout, weights: Weights, inputs: Tensor, odd: bool, operations: Operations
 ) -> Tensor:
     """From [B, 20, h, w] to the head's values, [B, values, h, w]."""
 
@@ -150,7 +138,7 @@ def run_network(
             mixed = mix_by_table(values, table, shifts)
         return linear(mixed, weights, f"{name}.out")
 
-    def run(block: Block, x: Tensor) -> Tensor:
+    def run(block: L.Block, x: Tensor) -> Tensor:
         shifts = block.shifts(odd)
         if layout.table_mixer:  # it reads what attention makes of the reflected tokens
             x = reflect(x, shifts)
@@ -163,14 +151,14 @@ def run_network(
         return x + linear(operations.activate(hidden), weights, f"{mlp}.down")
 
     def merge(name: str, x: Tensor) -> Tensor:
-        return linear(to_patches(x, 2), weights, name).clamp(-MERGE_LIMIT, MERGE_LIMIT)
+        return linear(to_patches(x, 2), weights, name).clamp(-L.MERGE_LIMIT, L.MERGE_LIMIT)
 
     def expand(name: str, x: Tensor) -> Tensor:
         return from_patches(linear(x, weights, name), 2)
 
     height, width = inputs.shape[2:]
-    if height % PAD_MULTIPLE or width % PAD_MULTIPLE:
-        inputs = F.pad(inputs, (0, -width % PAD_MULTIPLE, 0, -height % PAD_MULTIPLE), "reflect")
+    if height % L.PAD_MULTIPLE or width % L.PAD_MULTIPLE:
+        inputs = F.pad(inputs, (0, -width % L.PAD_MULTIPLE, 0, -height % L.PAD_MULTIPLE), "reflect")
     encoder1, encoder2, *middle, decoder2, decoder1 = layout.blocks
     fine = run(encoder1, merge("embed", inputs.permute(0, 2, 3, 1)))
     medium = run(encoder2, merge("merge1", fine))
@@ -248,7 +236,7 @@ def warp_history(
     one = (1.1 * c.where(without_a, a) - 0.05).clamp(0, 1)
     other = (1.1 * c.where(without_b, b) - 0.05).clamp(0, 1)
     share = other / (one + other)
-    share = (share * (share >= LEAST_SECOND_WEIGHT)).where(1 - share >= LEAST_SECOND_WEIGHT, 1)
+    share = (share * (share >= L.LEAST_SECOND_WEIGHT)).where(1 - share >= L.LEAST_SECOND_WEIGHT, 1)
     return fetch(centre.where(without_a, far)).lerp(fetch(centre.where(without_b, near)), share)
 
 
@@ -259,18 +247,18 @@ def warp_history(
 
 
 def draw_detail(
-    weights: Weights, colour: Tensor, past: Tensor, codes: Tensor, operations: Operations
+    weights: Weights, colour: Tensor, history: Tensor, codes: Tensor, operations: Operations
 ) -> Tensor:
     """[B, 3, 3h, 3w], compressed. The 27 outputs are ordered by channel, row, then column."""
-    contrast = neighbours(colour, DETAIL_NEIGHBOURS) - colour[:, None]  # [B, 20, 3, h, w]
-    news = neighbours(colour - past, AROUND)  # [B, 9, 3, h, w]
+    contrast = neighbours(colour, L.DETAIL_NEIGHBOURS) - colour[:, None]  # [B, 20, 3, h, w]
+    news = neighbours(colour - history, L.AROUND)  # [B, 9, 3, h, w]
     x = torch.cat([contrast.flatten(1, 2), news.flatten(1, 2), codes], 1)
     x = x.permute(0, 2, 3, 1).contiguous()
     hidden = operations.activate(linear(x, weights, "detail.first"))
     hidden = operations.activate(linear(hidden, weights, "detail.second"))
     drawn = linear(hidden, weights, "detail.out") + x @ weights["detail.direct"]
-    drawn = drawn.permute(0, 3, 1, 2) + colour.repeat_interleave(DETAIL_SCALE**2, 1)
-    return F.pixel_shuffle(drawn, DETAIL_SCALE)
+    drawn = drawn.permute(0, 3, 1, 2) + colour.repeat_interleave(L.DETAIL_SCALE**2, 1)
+    return F.pixel_shuffle(drawn, L.DETAIL_SCALE)
 
 
 # One frame: inputs, network, filter, history, output.
@@ -312,7 +300,7 @@ def step(
         [3, 3, 1, 1, 1, int(layout.residual)], 1
     )
     if layout.residual:
-        detail = draw_detail(weights, colour, inputs[:, L.PAST_C], head[:, L.CODES], operations)
+        detail = draw_detail(weights, colour, inputs[:, L.HISTORY_C], head[:, L.CODES], operations)
         fresh = fresh.lerp(bilinear_lines(detail, L.DETAIL_SCALE * x, L.DETAIL_SCALE * y), g_detail)
 
     new = expand(fresh, hdr)

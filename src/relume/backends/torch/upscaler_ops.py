@@ -8,22 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from relume.models.upscaler.layout import (
-    ACT_CURVE,
-    ACT_SLOPE,
-    HEAD_WIDTH,
-    LEAST_MEAN,
-    MIDDLE_GREY,
-    MOST_LUMA,
-    RANGE_CEILING,
-    RANGE_FLOOR,
-    RANGE_GAIN,
-    RANGE_SLOPE,
-    REDUCTION,
-    SCORE_CAP,
-    SCORE_LIMIT,
-    WINDOW,
-)
+from relume.models.upscaler import layout as L
 
 # Looking images up. Every lookup clamps at the edge.
 
@@ -123,7 +108,7 @@ def reduce(image: Tensor) -> Tensor:
         count = image.shape[3]
         padded = torch.cat([image[..., :1]] * 2 + [image] + [image[..., -1:]] * 2, 3)
         halves = []
-        for start, weights in ((0, REDUCTION), (2, REDUCTION[::-1])):
+        for start, weights in ((0, L.REDUCTION), (2, L.REDUCTION[::-1])):
             taps = torch.stack([padded[..., start + i :: 3][..., : count // 3] for i in range(5)])
             total = (taps * image.new_tensor(weights)[:, None, None, None, None]).sum(0)
             halves.append(total.clamp(taps.amin(0), taps.amax(0)))
@@ -136,7 +121,7 @@ def reduce(image: Tensor) -> Tensor:
 
 def activate(z: Tensor) -> Tensor:
     r = z.clamp(-2, 2)
-    return z * (0.5 + r * (ACT_SLOPE - ACT_CURVE * r.abs()))
+    return z * (0.5 + r * (L.ACT_SLOPE - L.ACT_CURVE * r.abs()))
 
 
 def reflect(x: Tensor, shifts: tuple[int, int]) -> Tensor:
@@ -154,12 +139,12 @@ def crop(x: Tensor, shifts: tuple[int, int]) -> Tensor:
 def _to_windows(x: Tensor, shifts: tuple[int, int]) -> Tensor:
     """[B, rows, columns, A D] to [B, windows down, windows across, A, 16, D]."""
     x = reflect(x, shifts)
-    x = x.unflatten(3, (-1, HEAD_WIDTH)).unflatten(2, (-1, WINDOW)).unflatten(1, (-1, WINDOW))
+    x = x.unflatten(3, (-1, L.HEAD_WIDTH)).unflatten(2, (-1, L.WINDOW)).unflatten(1, (-1, L.WINDOW))
     return x.permute(0, 1, 3, 5, 2, 4, 6).flatten(4, 5)
 
 
 def _from_windows(x: Tensor, shifts: tuple[int, int]) -> Tensor:
-    x = x.unflatten(4, (WINDOW, WINDOW)).permute(0, 1, 4, 2, 5, 3, 6)
+    x = x.unflatten(4, (L.WINDOW, L.WINDOW)).permute(0, 1, 4, 2, 5, 3, 6)
     return crop(x.flatten(5).flatten(3, 4).flatten(1, 2), shifts)
 
 
@@ -170,13 +155,13 @@ def mix_by_table(values: Tensor, table: Tensor, shifts: tuple[int, int]) -> Tens
 def attend(queries: Tensor, values: Tensor, table: Tensor, shifts: tuple[int, int]) -> Tensor:
     """The queries are their own keys. `table` is [A, 16, 16]."""
     queries = _to_windows(queries, shifts)
-    t = ((queries @ queries.mT + table) / SCORE_LIMIT).clamp(-1, 1)
-    return mix_by_table(values, torch.softmax(SCORE_CAP * t * (1.5 - 0.5 * t * t), -1), shifts)
+    t = ((queries @ queries.mT + table) / L.SCORE_LIMIT).clamp(-1, 1)
+    return mix_by_table(values, torch.softmax(L.SCORE_CAP * t * (1.5 - 0.5 * t * t), -1), shifts)
 
 
 # Exposure, and the compressed range that the network and the history work in.
 
-_SLOPE = RANGE_SLOPE / math.log(10)
+_SLOPE = L.RANGE_SLOPE / math.log(10)
 
 
 def exposure_of(colour: Tensor, hdr: bool) -> Tensor:
@@ -184,18 +169,18 @@ def exposure_of(colour: Tensor, hdr: bool) -> Tensor:
     if not hdr:
         return colour.new_ones(len(colour), 1, 1, 1)
     red, green, blue = colour.nan_to_num(0, 0, 0).split(1, 1)
-    mean = (red / 4 + green / 2 + blue / 4).clamp(0, MOST_LUMA).mean((2, 3), keepdim=True)
-    return MIDDLE_GREY / mean.clamp(min=LEAST_MEAN)
+    mean = (red / 4 + green / 2 + blue / 4).clamp(0, L.MOST_LUMA).mean((2, 3), keepdim=True)
+    return L.MIDDLE_GREY / mean.clamp(min=L.LEAST_MEAN)
 
 
 def compress(light: Tensor, hdr: bool) -> Tensor:
-    return _SLOPE * (1 + RANGE_GAIN * light).clamp(min=RANGE_FLOOR).log() if hdr else light
+    return _SLOPE * (1 + L.RANGE_GAIN * light).clamp(min=L.RANGE_FLOOR).log() if hdr else light
 
 
 def expand(value: Tensor, hdr: bool) -> Tensor:
     if not hdr:
         return value
-    return (torch.exp(value.clamp(RANGE_FLOOR, RANGE_CEILING) / _SLOPE) - 1) / RANGE_GAIN
+    return (torch.exp(value.clamp(L.RANGE_FLOOR, L.RANGE_CEILING) / _SLOPE) - 1) / L.RANGE_GAIN
 
 
 # The costliest operations, which training on a CPU replaces with native kernels.

@@ -82,11 +82,8 @@ def check_input(engine: TritonEngine, frame: FrameInputs, net_input: Tensor) -> 
     for source in (frame_source(frame), Source(net_input)):
         engine.run_block(buffers.plan.blocks[0], buffers, source)
         outputs.append(from_operands(buffers.levels[0]))
-    hold(
-        "The making of the input channels",
-        relative_error(*outputs),
-        TOLERANCES[engine.precision][0],
-    )
+    of_block, _ = TOLERANCES[engine.precision]
+    hold("The making of the input channels", relative_error(*outputs), of_block)
 
 
 def _check_tiles(engine: TritonEngine, model: RendererModel) -> None:
@@ -100,9 +97,8 @@ def _check_tiles(engine: TritonEngine, model: RendererModel) -> None:
             hold(f"Block {index}", error, of_block)
         first = engine.run_tensor(net_input).to(torch.float32, copy=True)
         hold("The head", relative_error(first, head), of_head)
-        engine.run_tensor(
-            net_input.flip(0)
-        ).zero_()  # records the graph, and leaves other values behind
+        # This records the graph, and leaves other values behind.
+        engine.run_tensor(net_input.flip(0)).zero_()
         if not torch.equal(engine.run_tensor(net_input).float(), first):
             raise RelumeError("A replayed frame differs from the same frame launched directly.")
     engine.cache.write(subject, "passed")

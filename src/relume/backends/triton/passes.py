@@ -65,16 +65,7 @@ class TritonPasses(TensorPasses):
     def enlarge_edit(self, edit: Tensor, small: Tensor, colour: Tensor, repeats: bool) -> Tensor:
         linears, result = edit.new_empty((*edit.shape, 4)), torch.empty_like(colour)
         size, small_size = size_of(colour), size_of(small)
-        _fill(
-            edit,
-            fit_edit,
-            edit,
-            small,
-            linears,
-            *small_size,
-            *GUIDED_FILTER,
-            REPEATS=repeats,
-        )
+        _fill(edit, fit_edit, edit, small, linears, *small_size, *GUIDED_FILTER, REPEATS=repeats)
         arguments = linears, colour, result, *size, *small_size
         return _fill(result, evaluate_edit, *arguments, REPEATS=repeats)
 

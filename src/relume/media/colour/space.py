@@ -136,7 +136,8 @@ def _tabled(curve: Array) -> colour.Transfer:
 def from_profile(profile: bytes, *, floats: bool = False) -> ColourSpace:
     """Raises ValueError if the ICC profile cannot be used."""
     try:
-        if (codes := _codes_in(profile)) and codes[1] in colour.HDR_TRANSFERS_BY_CODE:
+        codes = _codes_in(profile)
+        if codes and codes[1] in colour.HDR_TRANSFERS_BY_CODE:
             return replace(from_codes(*codes), icc=profile)
         with np.errstate(all="ignore"):
             curve, primaries = _measured(profile)

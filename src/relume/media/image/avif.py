@@ -51,7 +51,7 @@ def _frames(
     if fields["space"].is_hdr:
         raise RelumeError(f"{request.path} is an animation in HDR. Convert it to .mp4 first.")
     fields |= {"premultiplied": False, "metadata": replace(fields["metadata"], plays=_plays(data))}
-    lost = (f"{bits - 8} of the animation's {bits} bits",) * (bits > 8)
+    lost = (f"{bits - 8} of the animation's {bits} bits",) if bits > 8 else ()
     for index in range(pil_image.n_frames):
         pil_image.seek(index)
         samples = pillow.samples(pil_image)

@@ -61,7 +61,7 @@ def read(file: BinaryIO, request: ReadRequest) -> Iterator[DecodedImage]:
         samples,
         space=space,
         metadata=Metadata(**pillow.density(x, y, 1.0)),
-        lost=("the link to a colour profile",) * (kind == _LINKED),
+        lost=("the link to a colour profile",) if kind == _LINKED else (),
     )
 
 

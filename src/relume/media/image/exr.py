@@ -174,7 +174,7 @@ def read(file: BinaryIO, request: ReadRequest) -> Iterator[DecodedImage]:
         depth=depth,
         own=_Own(parts, layer, header, channels, request.path),
         own_names=tuple(names),
-        lost=("the mipmaps",) * bool(part.value(b"tiles")[8:].strip(b"\0\x10")),
+        lost=("the mipmaps",) if part.value(b"tiles")[8:].strip(b"\0\x10") else (),
     )
 
 

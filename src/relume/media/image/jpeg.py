@@ -119,7 +119,7 @@ def enlarged(image: DecodedImage, factor: float) -> DecodedImage:
     return replace(image, own=replace(image.own, segments=segments))
 
 
-def _moved_index(index: bytes, picture_bytes: int, shift: int) -> bytes:
+def _moved_index(index: bytes, image_bytes: int, shift: int) -> bytes:
     """An MPF index for a first image of a new length. Its offsets count from itself."""
     changed, order = bytearray(index), "<" if index[4:6] == b"II" else ">"
     try:
@@ -130,7 +130,7 @@ def _moved_index(index: bytes, picture_bytes: int, shift: int) -> bytes:
             )
             for row in range(8 + place, 8 + place + length, 16) if tag == _ENTRIES else ():
                 size, offset = struct.unpack_from(order + "II", index, row)
-                fields = (size, offset + shift) if offset else (picture_bytes, 0)
+                fields = (size, offset + shift) if offset else (image_bytes, 0)
                 struct.pack_into(order + "II", changed, row, *fields)
     except struct.error:
         return index  # no viewer could follow it before, either

@@ -166,7 +166,7 @@ def read(file: BinaryIO, request: ReadRequest) -> Iterator[DecodedImage]:
         ),
         own=others,
         own_names=tuple(f"the {kind.decode('latin-1')} box" for kind, _ in others),
-        lost=("the content credentials",) * (b"jumb" in found),
+        lost=("the content credentials",) if b"jumb" in found else (),
     )
     yield replace(image, orientation=Orientation.from_exif(header.turn))
 
@@ -177,7 +177,8 @@ def _encoded(samples: Array, space: ColourSpace | None, quality: int) -> bytes:
     kind = {"float32": "float", "float16": "half"}.get(samples.dtype.name, samples.dtype.name)
     spec = OpenImageIO.ImageSpec(width, height, channels, kind)
     spec["compression"], spec["oiio:UnassociatedAlpha"] = f"jpegxl:{quality}", 1
-    if space and (space.codes or not space.icc) and (codes := spaces.codes_for(space)):
+    codes = spaces.codes_for(space) if space and (space.codes or not space.icc) else None
+    if codes:
         spec.attribute("CICP", "int[4]", (*codes, 0, 1))
     elif space:
         fits = space.icc and not spaces.is_grey_profile(space.icc)

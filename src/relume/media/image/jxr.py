@@ -38,7 +38,8 @@ def _tags(file: BinaryIO) -> Tags:
     for code, kind, count, value in struct.iter_unpack("<HHI4s", entries):
         size = count * _SIZES.get(kind, 1)
         if size > 4:
-            if (start := int.from_bytes(value, "little")) + size > length:
+            start = int.from_bytes(value, "little")
+            if start + size > length:
                 raise ValueError("a tag lies past its end")
             file.seek(start)
             value = file.read(size)
@@ -92,8 +93,8 @@ def read(file: BinaryIO, request: ReadRequest) -> Iterator[DecodedImage]:
         orientation=turn,
         metadata=Metadata(xmp=xmp, **pillow.density(x, y, 1.0)),
         own=texts,
-        own_names=("the descriptive tags",) * bool(texts),
-        lost=("the EXIF data",) * (_EXIF in tags or _GPS in tags),
+        own_names=("the descriptive tags",) if texts else (),
+        lost=("the EXIF data",) if _EXIF in tags or _GPS in tags else (),
     )
 
 

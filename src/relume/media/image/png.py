@@ -59,7 +59,8 @@ def _space(
     if icc or b"sRGB" in chunks:
         return request.space(icc, data)
     space = ColourSpace()
-    if (gamma := int.from_bytes(chunks.get(b"gAMA", b"")) / 1e5) and abs(gamma - 1 / 2.2) > 0.01:
+    gamma = int.from_bytes(chunks.get(b"gAMA", b"")) / 1e5
+    if gamma and abs(gamma - 1 / 2.2) > 0.01:
         space = ColourSpace(colour.gamma(min(max(1 / gamma, 0.1), 10)))
     if any(chunks.get(b"cHRM", b"")):
         xy = [value / 1e5 for value in struct.unpack(">8I", chunks[b"cHRM"])]

@@ -32,17 +32,20 @@ def read(file: BinaryIO, request: ReadRequest) -> Iterator[DecodedImage]:
     lines = header.split(b"\n")
     fields = {key: value for key, _, value in (line.partition(b"=") for line in lines)}
     primaries = _XYZ if b"xyze" in fields.get(b"FORMAT", b"") else colour.BT709
-    if primaries != _XYZ and any(stated := [*map(float, fields.get(b"PRIMARIES", b"").split())]):
-        primaries = spaces.known_primaries(tuple(stated))
+    if primaries != _XYZ:
+        stated = tuple(map(float, fields.get(b"PRIMARIES", b"").split()))
+        if any(stated):
+            primaries = spaces.known_primaries(stated)
     tall = float(fields.get(b"PIXASPECT", 1))
     plain = b"#?RADIANCE\nFORMAT=32-bit_rle_rgbe\n\n-Y %d +X %d\n" % (rows, columns)
+    has_notes = any(not line.startswith(_CROSSING) for line in lines)
     yield from_samples(
         imagecodecs.rgbe_decode(plain + rest[match.end() :] + file.read(), header=True),
         space=ColourSpace(colour.LINEAR, primaries),
         orientation=turn,
         metadata=Metadata(aspect=1 / tall if 1e-4 < tall < 1e4 else 1.0),
         own=header + b"\n\n" + match[0],
-        own_names=("the header's notes",) * any(not s.startswith(_CROSSING) for s in lines),
+        own_names=("the header's notes",) if has_notes else (),
     )
 
 

@@ -105,7 +105,7 @@ def _samples(page: Any, request: ReadRequest) -> tuple[Array, int]:
     return samples, bits
 
 
-def _picture(file: BinaryIO, page: Any, request: ReadRequest, **fields: Any) -> DecodedImage:
+def _image(file: BinaryIO, page: Any, request: ReadRequest, **fields: Any) -> DecodedImage:
     request.admit(page.imagewidth, page.imagelength)
     tags = page.tags
     icc, xmp, comment = (
@@ -122,8 +122,10 @@ def _picture(file: BinaryIO, page: Any, request: ReadRequest, **fields: Any) -> 
     others = [t for t in tags if t.code not in {*_STORAGE, *_MODELLED, _LAYERS} and t.dtype < 13]
     extra = turn.upright(samples[..., shown:].copy())
     names = [f"the {tag.name} tag" for tag in others if tag.code not in _IN_EXIF]
-    fields["lost"] += ("Photoshop's layers",) * (_LAYERS in tags)
-    fields["lost"] += ("half of each 64-bit float",) * (bits == 64)
+    if _LAYERS in tags:
+        fields["lost"] += ("Photoshop's layers",)
+    if bits == 64:
+        fields["lost"] += ("half of each 64-bit float",)
     x, y = ((top / bottom if bottom else 0) for top, bottom in _resolution(page))
     return from_samples(
         samples[..., :shown],
@@ -157,17 +159,19 @@ def read(file: BinaryIO, request: ReadRequest) -> Iterator[DecodedImage]:
             raise RelumeError(f"{request.path} is a camera's raw file. Develop it to TIFF first.")
         pages = [i for i, page in enumerate(tiff.pages) if i == 0 or not page.is_reduced]
         smaller = len(pages) < len(tiff.pages) or bool(first.subifds)
-        lost = ("the smaller copies of the picture",) * smaller
+        lost = ("the smaller copies of the picture",) if smaller else ()
         for index in pages:
-            yield _picture(file, tiff.pages[index], request, count=len(pages), lost=lost)
+            yield _image(file, tiff.pages[index], request, count=len(pages), lost=lost)
 
 
 def enlarged(image: DecodedImage, factor: float) -> DecodedImage:
     own = image.own
     tags = [tag for tag in own.tags if tag[0] not in _GEOREFERENCE]
-    lost = ("the georeference, which holds only for the old size",) * (len(tags) < len(own.tags))
+    lost = image.lost
+    if len(tags) < len(own.tags):
+        lost += ("the georeference, which holds only for the old size",)
     own = replace(own, tags=tags, extra=resample.nearest(own.extra, image.size))
-    return replace(image, own=own, lost=image.lost + lost)
+    return replace(image, own=own, lost=lost)
 
 
 def _write_page(tiff: Any, image: DecodedImage) -> dict[int, dict[int, Any]]:

@@ -45,7 +45,7 @@ CODECS = {
 
 
 @dataclass(frozen=True)
-class Container:
+class VideoContainer:
     format: str
     codecs: tuple[str, ...]  # in order of preference
     sound: str  # the encoder for sound that it cannot hold as it is
@@ -56,13 +56,13 @@ class Container:
         return self.format in ("matroska", "webm")
 
 
-_MP4 = Container("mp4", ("h264", "hevc", "av1", "vp9"), "aac", "mov_text")
+_MP4 = VideoContainer("mp4", ("h264", "hevc", "av1", "vp9"), "aac", "mov_text")
 CONTAINERS = {
     ".mp4": _MP4,
     ".m4v": _MP4,
-    ".mov": Container("mov", ("h264", "hevc", "prores"), "aac", "mov_text"),
-    ".mkv": Container("matroska", tuple(CODECS), "flac", "ass"),
-    ".webm": Container("webm", ("vp9", "av1"), "libopus", "webvtt"),
+    ".mov": VideoContainer("mov", ("h264", "hevc", "prores"), "aac", "mov_text"),
+    ".mkv": VideoContainer("matroska", tuple(CODECS), "flac", "ass"),
+    ".webm": VideoContainer("webm", ("vp9", "av1"), "libopus", "webvtt"),
 }
 
 
@@ -77,7 +77,7 @@ def default_suffix(source: Path, codec: str | None) -> str:
     return ".mov" if codec == "prores" else ".mkv"
 
 
-def container_for(output: Path, codec: str | None) -> Container:
+def container_for(output: Path, codec: str | None) -> VideoContainer:
     container = CONTAINERS.get(output.suffix.lower())
     if container is None:
         raise RelumeError(

@@ -20,7 +20,7 @@ from av.stream import Disposition, Stream
 
 from relume.errors import RelumeError
 from relume.limits import check_size
-from relume.media.video.codecs import Container
+from relume.media.video.codecs import VideoContainer
 
 _SEGMENT, _TRACKS, _TRACK, _NAME, _VOID = 0x18538067, 0x1654AE6B, 0xAE, 0x536E, 0xEC
 _VIDEO, _COLOUR, _SITING_X, _SITING_Y = 0xE0, 0x55B0, 0x55B7, 0x55B8
@@ -41,9 +41,9 @@ _MP4_FILE |= {"location", "keywords", "creation_time", "timecode"}
 _MP4_STREAM = {"title", "language", "handler_name", "creation_time", "timecode"}
 _MP4_STREAM |= {"filename", "mimetype", "stereo_mode"}  # held in other ways
 
-# FFmpeg also opens pictures and text files as if they were video.
+# FFmpeg also opens images and text files as if they were video.
 _NOT_VIDEO = {"image2", "gif", "apng", "tty", "ico", "bin", "xbin", "adf", "idf", "webp_anim"}
-_PICTURE_BRANDS = {"avif", "heic", "heix", "mif1"}
+_IMAGE_BRANDS = {"avif", "heic", "heix", "mif1"}
 _LOCAL = {"protocol_whitelist": "file"}
 NO_DECODERS = {"codec_whitelist": "none"}
 # Python 3.11 has only PyAV 18, which must be told to read tags as later versions always do.
@@ -156,11 +156,12 @@ def unusual_for_mp4(tags: dict[str, str]) -> list[str]:
     return [key for key in tags if key.lower() not in _MP4_FILE and not key.startswith("location-")]
 
 
-def copy_stream_tags(source: Stream, copy: Stream, container: Container) -> None:
+def copy_stream_tags(source: Stream, copy: Stream, container: VideoContainer) -> None:
     tags = current_tags(source.metadata)
     if "name" in tags and "title" not in tags:  # as FFmpeg reads an MP4 track's title
         tags["title"] = tags.pop("name")
-    if not container.is_matroska and (lost := [k for k in tags if k.lower() not in _MP4_STREAM]):
+    lost = [key for key in tags if key.lower() not in _MP4_STREAM]
+    if lost and not container.is_matroska:
         _log.warning("The output cannot hold stream %d's tags %s.", source.index, ", ".join(lost))
     copy.metadata.update(tags)
     copy.disposition = source.disposition
@@ -225,7 +226,7 @@ def _open(path: Path, options: dict[str, str]) -> tuple[InputContainer, av.Video
         failure.enter_context(file)
         kind, brand = file.format.name, file.metadata.get("major_brand")
         moving = [s for s in file.streams.video if Disposition.attached_pic not in s.disposition]
-        if kind in _NOT_VIDEO or kind.endswith("_pipe") or brand in _PICTURE_BRANDS:
+        if kind in _NOT_VIDEO or kind.endswith("_pipe") or brand in _IMAGE_BRANDS:
             raise _unreadable(path)
         if file.streams.audio and not moving and kind in ("wav", "flac", "ogg", "aiff"):
             raise RelumeError(f"{path} has sound but no picture. Give a video.")
@@ -239,7 +240,7 @@ def _open(path: Path, options: dict[str, str]) -> tuple[InputContainer, av.Video
 
 
 def open_video(path: Path) -> tuple[InputContainer, av.VideoStream]:
-    """The file and its first moving picture. The caller closes the file."""
+    """The file and its first video stream. The caller closes the file."""
     try:
         _check_playlist(path, set())
     except OSError as error:

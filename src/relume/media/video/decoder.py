@@ -98,7 +98,7 @@ class FrameClock:
 
 
 class Frame(NamedTuple):
-    picture: av.VideoFrame
+    image: av.VideoFrame
     follows: bool  # False if the frame before it is from another recording, or is missing
 
 
@@ -146,22 +146,22 @@ class Decoder:
         if self._guessed:
             packet.pts = None
         try:
-            pictures = self._context.decode(packet)
+            images = self._context.decode(packet)
         except av.FFmpegError as error:
             if not self._is_early(packet.pts):
                 self._trouble(error.strerror or "a broken frame")
             self._follows = False
             return
-        for picture in pictures:
-            if picture.is_corrupt and not self._is_early(picture.pts):
+        for image in images:
+            if image.is_corrupt and not self._is_early(image.pts):
                 self._trouble("a broken frame")
-            self._clock.stamp(picture)
-            while self._restarts and (picture.pts or 0) >= self._restarts[0]:
+            self._clock.stamp(image)
+            while self._restarts and (image.pts or 0) >= self._restarts[0]:
                 del self._restarts[0]
                 self._follows = False
             follows, self._follows = self._follows, True
             self._frames += 1
-            yield Frame(picture, follows)
+            yield Frame(image, follows)
 
     def _packets(self) -> Iterator["av.Packet[Any]"]:
         indexed = any(name in self._file.format.name for name in ("mp4", "matroska"))
@@ -228,8 +228,8 @@ def deinterlaced(items: Iterator[Frame], info: StreamInfo) -> Iterator[Frame]:
     graph: av.filter.Graph | None = None
     due: deque[tuple[int, int, bool]] = deque()  # each field's time, duration and `follows`
 
-    def filtered(graph: av.filter.Graph, picture: av.VideoFrame | None) -> Iterator[Frame]:
-        graph.vpush(picture)
+    def filtered(graph: av.filter.Graph, image: av.VideoFrame | None) -> Iterator[Frame]:
+        graph.vpush(image)
         while due:
             try:
                 field = graph.vpull()
@@ -241,18 +241,18 @@ def deinterlaced(items: Iterator[Frame], info: StreamInfo) -> Iterator[Frame]:
 
     last = None
     for item in items:
-        picture = convert(item.picture, info.coding)
+        image = convert(item.image, info.coding)
         if graph is None:
             # A frame that is flagged as interlaced also says which field is first.
             bottom_first = info.field_order == BOTTOM_FIRST
-            parity = "auto" if picture.interlaced_frame else "bff" if bottom_first else "tff"
-            graph = filter_graph(picture, "bwdif", f"mode=send_field:parity={parity}:deint=all")
-        time = 2 * (picture.pts or 0)
+            parity = "auto" if image.interlaced_frame else "bff" if bottom_first else "tff"
+            graph = filter_graph(image, "bwdif", f"mode=send_field:parity={parity}:deint=all")
+        time = 2 * (image.pts or 0)
         if last is not None:  # the second field lies midway to the next frame, which is now known
             half = (time - last) // 2
             due[-2], due[-1] = (last, half, due[-2][2]), (last + half, half, True)
-        half, last = picture.duration, time
+        half, last = image.duration, time
         due += (time, half, item.follows), (time + half, half, True)
-        yield from filtered(graph, picture)
+        yield from filtered(graph, image)
     if graph:
         yield from filtered(graph, None)

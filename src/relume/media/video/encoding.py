@@ -20,7 +20,7 @@ from av.video.frame import PictureType
 
 from relume.errors import RelumeError
 from relume.media.video import side_data
-from relume.media.video.codecs import CODECS, DEFAULT_QUALITY, LOSSLESS, Codec, Container
+from relume.media.video.codecs import CODECS, DEFAULT_QUALITY, LOSSLESS, Codec, VideoContainer
 from relume.media.video.stream_info import (
     BT2020,
     LIMITED,
@@ -46,10 +46,10 @@ def keep_priority() -> Iterator[None]:
 
     Every later thread and process would inherit that, and starve the rest of the machine.
     """
-    if sys.platform != "linux" or (policy := os.sched_getscheduler(0)) == os.SCHED_FIFO:
+    if sys.platform != "linux" or os.sched_getscheduler(0) == os.SCHED_FIFO:
         yield
         return
-    priority, others = os.sched_getparam(0), _real_time_threads()
+    policy, priority, others = os.sched_getscheduler(0), os.sched_getparam(0), _real_time_threads()
     try:
         yield
     finally:
@@ -69,7 +69,7 @@ def _real_time_threads() -> set[int]:
 
 @dataclass(frozen=True)
 class Encoding:
-    container: Container
+    container: VideoContainer
     codec: Codec
     encoder: str
     pixel_format: str  # as the encoder takes it
@@ -110,7 +110,9 @@ class Encoding:
         return replace(self, header=encoder.extradata or b"")
 
 
-def _offers(codec: Codec, container: Container, lossless: bool) -> dict[Samples, tuple[str, str]]:
+def _offers(
+    codec: Codec, container: VideoContainer, lossless: bool
+) -> dict[Samples, tuple[str, str]]:
     """What the codec can store, each with its encoder and pixel format."""
     offers = {}
     for encoder in (codec.encoder, "libx264rgb") if codec.name == "h264" else (codec.encoder,):
@@ -227,7 +229,7 @@ def _report(source: StreamInfo, encoding: Encoding, quality: int | None) -> None
 
 
 def choose(
-    source: StreamInfo, container: Container, name: str | None, quality: int | None
+    source: StreamInfo, container: VideoContainer, name: str | None, quality: int | None
 ) -> Encoding:
     """Without a name, the container's first codec that keeps the depth and the transparency."""
     candidates = []

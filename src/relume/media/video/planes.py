@@ -166,7 +166,8 @@ class Planes:
 
     def new_frame(self, rgb: Array, like: av.VideoFrame) -> av.VideoFrame:
         """Of the output's size, at the time of `like`."""
-        planes = self._views(frame := self._like(like, rgb))
+        frame = self._like(like, rgb)
+        planes = self._views(frame)
         for plane, black in zip(planes, self._black, strict=False):
             plane[:] = black
         self._add(planes, rgb.astype(np.float32))

@@ -44,9 +44,9 @@ class TimeRange:
         end = self._zero + whole
         return (end if self.end is None else min(end, self.end)) - (self.start or self._zero)
 
-    def seconds_in(self, picture: av.VideoFrame) -> Fraction:
+    def seconds_in(self, image: av.VideoFrame) -> Fraction:
         """How far into the source a frame of `cut` is."""
-        return _time(picture) + self.origin - self._zero
+        return _time(image) + self.origin - self._zero
 
     def cut(self, decoder: Decoder) -> Iterator["Frame | av.Packet[Any]"]:
         if not self.is_range:
@@ -56,7 +56,7 @@ class TimeRange:
         showing: Frame | None = None
         for item in decoder:
             if isinstance(item, Frame):
-                time = _time(item.picture)
+                time = _time(item.image)
                 if self.start is not None and time < self.start:
                     showing = item
                     continue
@@ -69,14 +69,15 @@ class TimeRange:
                         frames.insert(0, self._from_start(showing, time))
                     if not frames:
                         return
-                    self.origin = _time(frames[0].picture) if self.start is not None else Fraction()
+                    self.origin = _time(frames[0].image) if self.start is not None else Fraction()
                     yield from filter(self._trim, waiting)
                     waiting = showing = None
                 for frame in frames:
-                    frame.picture.pts = _ticks(frame.picture, _time(frame.picture) - self.origin)
+                    frame.image.pts = _ticks(frame.image, _time(frame.image) - self.origin)
                     yield frame
             elif waiting is not None:
-                waiting += [item] * self._reaches(item, self.start)
+                if self._reaches(item, self.start):
+                    waiting.append(item)
             elif self._trim(item):
                 yield item
 
@@ -84,18 +85,18 @@ class TimeRange:
         """The frames of `cut` once it has settled the origin, from wherever `decoder` begins."""
         for item in decoder:
             if isinstance(item, Frame):
-                time = _time(item.picture)
+                time = _time(item.image)
                 if self.end is not None and time >= self.end:
                     return
                 if self.start is None or time >= self.start:
-                    item.picture.pts = _ticks(item.picture, time - self.origin)
+                    item.image.pts = _ticks(item.image, time - self.origin)
                     yield item
 
     def _from_start(self, frame: Frame, until: Fraction) -> Frame:
         assert self.start is not None
-        start, picture = self.start + _ROUNDING, frame.picture
-        picture.pts = _ticks(picture, start)
-        picture.duration = _ticks(picture, min(until, self.end or until) - start)
+        start, image = self.start + _ROUNDING, frame.image
+        image.pts = _ticks(image, start)
+        image.duration = _ticks(image, min(until, self.end or until) - start)
         return frame
 
     def _reaches(self, packet: "av.Packet[Any]", start: Fraction | None) -> bool:
@@ -141,12 +142,12 @@ def _is_cover(packet: "av.Packet[Any]") -> bool:
     return Disposition.attached_pic in packet.stream.disposition
 
 
-def _time(picture: av.VideoFrame) -> Fraction:
-    return (picture.pts or 0) * (picture.time_base or Fraction(1))
+def _time(image: av.VideoFrame) -> Fraction:
+    return (image.pts or 0) * (image.time_base or Fraction(1))
 
 
-def _ticks(picture: av.VideoFrame, seconds: Fraction) -> int:
-    return round(seconds / (picture.time_base or 1))
+def _ticks(image: av.VideoFrame, seconds: Fraction) -> int:
+    return round(seconds / (image.time_base or 1))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -190,8 +191,8 @@ class FrameSource:
         info, warned = self.stored, False
         first = last = self.pixel_format, info.width, info.height
         convert = Converter(*first, info.coding)
-        for picture, follows in frames:
-            shape = picture.format.name, picture.width, picture.height
+        for image, follows in frames:
+            shape = image.format.name, image.width, image.height
             check_size(str(self.path), *shape[1:])
             if shape[1:] != first[1:] and not warned:
                 warned = True
@@ -200,19 +201,19 @@ class FrameSource:
                     *shape[1:],
                     *first[1:],
                 )
-            self._check_transfer(picture)
-            coding = coding_of(picture, info.coding.matrix)
+            self._check_transfer(image)
+            coding = coding_of(image, info.coding.matrix)
             if shape != first or coding != info.coding:
-                picture = convert(picture, coding)
-            yield Frame(picture, follows and shape == last)
+                image = convert(image, coding)
+            yield Frame(image, follows and shape == last)
             last = shape
 
-    def _check_transfer(self, picture: av.VideoFrame) -> None:
-        now = replace(self.stored, transfer=picture.color_trc)
+    def _check_transfer(self, frame: av.VideoFrame) -> None:
+        now = replace(self.stored, transfer=frame.color_trc)
         if now.transfer != self.stored.transfer and (now.is_hdr or self.stored.is_hdr):
             raise RelumeError(
                 f"{self.path} changes between kinds of HDR and SDR at "
-                f"{float(self.time_range.seconds_in(picture)):.3f} seconds. "
+                f"{float(self.time_range.seconds_in(frame)):.3f} seconds. "
                 "Render the parts one by one, with --start and --end."
             )
 
@@ -272,7 +273,7 @@ class VideoReader:
     def _first_frame(self) -> av.VideoFrame:
         for item in self._rest:
             if isinstance(item, Frame):
-                return item.picture
+                return item.image
             self._lead.append(item)
         if not self.time_range.is_range:
             raise damaged(self.path, "it has no frames")
@@ -283,7 +284,7 @@ class VideoReader:
         )
 
     def cover(self, stream: av.VideoStream) -> bytes | None:
-        """The picture of a stream that is cover art, which comes before any frame."""
+        """The image of a stream that is cover art, which comes before any frame."""
         if Disposition.attached_pic not in stream.disposition:
             return None
         return next((bytes(p) for p in self._lead if p.stream.index == stream.index), None)

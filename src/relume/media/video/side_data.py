@@ -12,7 +12,7 @@ from fractions import Fraction
 import av
 
 from relume.media.boxes import box
-from relume.media.video.codecs import Codec, Container
+from relume.media.video.codecs import Codec, VideoContainer
 from relume.media.video.container import NO_DECODERS
 from relume.media.video.stream_info import StreamInfo
 
@@ -121,7 +121,9 @@ def _header(info: StreamInfo, codec: Codec, boxes: list[bytes]) -> io.BytesIO:
     return io.BytesIO(box(b"ftyp", b"isom", bytes(4)) + movie + box(b"mdat"))
 
 
-def carry(info: StreamInfo, stream: av.VideoStream, codec: Codec, container: Container) -> None:
+def carry(
+    info: StreamInfo, stream: av.VideoStream, codec: Codec, container: VideoContainer
+) -> None:
     """Call this first on a new stream, since it resets the stream's other settings."""
     boxes, lost = [_clean_aperture(info)] if any(info.crop) else [], []
     for kind, data in info.side_data.items():

@@ -184,7 +184,7 @@ class StreamInfo:
         return replace(self, width=width, height=height, crop=crop, field_order=PROGRESSIVE)
 
     def with_upright_size(self, width: int, height: int) -> "StreamInfo":
-        """For a new picture made from this one, to which its margins and projection do not fit."""
+        """For a new frame made from this one, to which its margins and projection do not fit."""
         if (width, height) == self.upright_size:
             return self
         if self.turn.transpose:

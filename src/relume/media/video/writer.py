@@ -22,7 +22,7 @@ from av.subtitles.stream import SubtitleStream
 from av.subtitles.subtitle import AssSubtitle, SubtitleSet
 
 from relume.media.video import side_data
-from relume.media.video.codecs import Container
+from relume.media.video.codecs import VideoContainer
 from relume.media.video.container import (
     ROOM,
     copy_stream_tags,
@@ -179,7 +179,9 @@ class _Sound:
         return self.convert(None) + self.stream.encode(None)
 
 
-def _fits(container: Container, add: Callable[[OutputContainer], Track], source: Stream) -> bool:
+def _fits(
+    container: VideoContainer, add: Callable[[OutputContainer], Track], source: Stream
+) -> bool:
     """Only writing a header tells for sure whether a container takes a stream."""
     try:
         with av.open(io.BytesIO(), "w", container.format) as trial:
@@ -202,15 +204,15 @@ def _is_rewritten(stream: Stream, reader: VideoReader) -> bool:
     return chapters or (stream.type == "data" and "timecode" in stream.metadata)
 
 
-def _attach_cover(file: OutputContainer, stream: Stream, picture: bytes) -> None:
+def _attach_cover(file: OutputContainer, stream: Stream, image: bytes) -> None:
     default = "cover." + {"mjpeg": "jpg"}.get(stream.codec_context.name, stream.codec_context.name)
     name = stream.metadata.get("filename", default)
     kind = stream.metadata.get("mimetype") or mimetypes.guess_type(name)[0] or "image/jpeg"
-    file.add_attachment(name, kind, picture)
+    file.add_attachment(name, kind, image)
 
 
 def add_track(
-    file: OutputContainer, container: Container, reader: VideoReader, source: Stream
+    file: OutputContainer, container: VideoContainer, reader: VideoReader, source: Stream
 ) -> Track | None:
     """None if the stream's packets are not wanted."""
     name = _describe(source)
@@ -349,15 +351,15 @@ class VideoWriter:
         if info.time_base % tick and (first % tick or (1 / info.rate) % tick):
             _log.warning("The container rounds timestamps to %g ms.", float(tick * 1000))
 
-    def _join(self, pictures: Iterable["av.Packet[Any]"]) -> Iterator["av.Packet[Any]"]:
+    def _join(self, images: Iterable["av.Packet[Any]"]) -> Iterator["av.Packet[Any]"]:
         """With times of decoding that run on from piece to piece, as one encoder's would."""
-        pictures = iter(pictures)
-        first = list(itertools.islice(pictures, _FIRST_PACKETS))
+        images = iter(images)
+        first = list(itertools.islice(images, _FIRST_PACKETS))
         times = sorted(packet.pts or 0 for packet in first)
         # With a longer step than any between the frames, MP4 would lose the start's offset.
         step = min([first[0].duration or 1, *(b - a for a, b in itertools.pairwise(times))])
         shown = [times[0] + n * step for n in range(-self._encoding.codec.reordering, 0)]
-        for packet in itertools.chain(first, pictures):
+        for packet in itertools.chain(first, images):
             packet.dts = heapq.heappushpop(shown, packet.pts or 0)
             packet.stream, packet.time_base = self._video, self._info.time_base
             yield packet
@@ -372,10 +374,10 @@ class VideoWriter:
                     raise
                 _log.warning("Some sound in stream %d is broken, and is left out.", index)
 
-    def write(self, pictures: Iterable["av.Packet[Any]"]) -> None:
+    def write(self, images: Iterable["av.Packet[Any]"]) -> None:
         """The whole file, from these encoded frames and the source's other streams."""
         others = self._source.packets() if self._tracks else ()
-        for packet in heapq.merge(self._join(pictures), others, key=_seconds):
+        for packet in heapq.merge(self._join(images), others, key=_seconds):
             if packet.stream is self._video:
                 self._file.mux(packet)
             elif packet.size and (track := self._tracks.get(packet.stream.index)):

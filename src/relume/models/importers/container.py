@@ -120,7 +120,8 @@ def identify(noun: str, names: Iterable[str], names_of: Callable[[Layout], Itera
     rosters = {network: set(names_of(layout)) for network, layout in NETWORKS.items()}
     network = min(rosters, key=lambda name: len(rosters[name] ^ found))
     differences = ("missing", rosters[network] - found), ("unknown", found - rosters[network])
-    if faults := [f"{min(odd)[:80]!r} is {fault}" for fault, odd in differences if odd]:
+    faults = [f"{min(odd)[:80]!r} is {fault}" for fault, odd in differences if odd]
+    if faults:
         raise RelumeError(f"{noun} {' and '.join(faults)}; the nearest known network is {network}.")
     return network
 
@@ -139,8 +140,10 @@ def narrowest(parameter: str, values: Array) -> Array:
     """In the records' own type where that loses nothing; a fine-tuned tensor may not fit it."""
     if values.dtype == np.uint8 or parameter == "head_scale":
         return np.ascontiguousarray(values, np.uint8 if values.dtype == np.uint8 else np.float32)
-    if parameter in FP8_MATRICES and not e4m3.has_nan(codes := e4m3.codes(values)):
-        return np.ascontiguousarray(codes)
+    if parameter in FP8_MATRICES:
+        codes = e4m3.codes(values)
+        if not e4m3.has_nan(codes):
+            return np.ascontiguousarray(codes)
     with np.errstate(over="ignore"):
         halves = values.astype(np.float16, copy=False)
     return np.ascontiguousarray(halves if np.array_equal(halves, values) else values)

@@ -34,7 +34,8 @@ def _name(tree: memoryview, position: int) -> str:
 def _spans(data: bytes | mmap.mmap) -> dict[str, tuple[int, int]]:
     """The start and length of each resource that holds a known network."""
     image = pefile.PE(data=data, fast_load=True)
-    if not (address := image.OPTIONAL_HEADER.DATA_DIRECTORY[_RESOURCE_DIRECTORY].VirtualAddress):
+    address = image.OPTIONAL_HEADER.DATA_DIRECTORY[_RESOURCE_DIRECTORY].VirtualAddress
+    if not address:
         return {}
     tree = memoryview(data)[image.get_offset_from_rva(address) :]
     kinds = _entries(tree, 0)

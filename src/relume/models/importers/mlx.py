@@ -150,7 +150,8 @@ def read_packed(path: Path, file: store.TensorFile) -> Container:
     names = sorted(file.keys())
     identify("Record", names, records.roster)
     for name in names:
-        if (found := file.get_slice(name)).get_dtype() != "U8" or len(found.get_shape()) != 1:
+        found = file.get_slice(name)
+        if found.get_dtype() != "U8" or len(found.get_shape()) != 1:
             raise RelumeError(f"Record {name} is not a flat tensor of U8.")
     records.check_lengths({name: file.get_slice(name).get_shape()[0] for name in names})
     model = records.decode({name: file.get_tensor(name).data for name in names})

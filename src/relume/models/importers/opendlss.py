@@ -80,7 +80,8 @@ def read_records(folder: Path, manifest: dict[str, Any]) -> dict[str, memoryview
 def read(folder: Path, manifest: dict[str, Any]) -> Container:
     listed = _get(_get(manifest, "totals", dict), "blockCount", int)
     model = records.decode(read_records(folder, manifest))
-    if listed != (count := len(blocks_of(model.layout))):
+    count = len(blocks_of(model.layout))
+    if listed != count:
         raise RelumeError(f"Its manifest says {listed} blocks, but lists the records of {count}.")
     return Container("opendlss", model)
 

@@ -147,8 +147,7 @@ def stand_in(layout: Layout, name: str = "stand-in", seed: int = 0) -> RendererM
             elif parameter in ("adapter", "head"):
                 tensor = rng.normal(0, gain / shape[0] ** 0.5, shape).astype(np.float16)
             else:
-                tensor = rng.uniform(*_RANGES.get(parameter, (0.78, 0.96)), shape).astype(
-                    np.float16
-                )
+                low, high = _RANGES.get(parameter, (0.78, 0.96))
+                tensor = rng.uniform(low, high, shape).astype(np.float16)
             tensors[block.key(parameter)] = tensor
     return RendererModel(name, "fp8", layout, tensors, 0.75, controls=ALL_CONTROLS)

@@ -14,8 +14,10 @@ Shapes = dict[str, tuple[int, ...]]
 
 # Inputs, per render pixel.
 INPUTS = 20
-COLOUR, PAST_A, PAST_C, PAST_B, PAST_JITTERED = (slice(i, i + 3) for i in range(0, 15, 3))
-FEATURES, MOTION_CHANGE = slice(15, 19), slice(19, 20)
+COLOUR, HISTORY_A, HISTORY_C, HISTORY_B, HISTORY_JITTERED = (
+    slice(i, i + 3) for i in range(0, 15, 3)
+)
+FEATURES = slice(15, 19)  # the last input is the change of motion
 MIDDLE_GREY, LEAST_MEAN, MOST_LUMA, MOST_COLOUR = 0.23547, 0.005, 10000.0, 32752.0
 RANGE_SLOPE, RANGE_GAIN, RANGE_FLOOR, RANGE_CEILING = 0.36, 100.0, 1e-4, 3.0
 MOTION_SLOPE, MOTION_GAIN, MOTION_HEIGHT = 0.22357, 9.0451, 540.0
@@ -41,7 +43,7 @@ MOST_SHOWN = 2.45
 REDUCTION = (-0.041348, 0.087289, 0.620214, 0.372129, -0.038285)
 
 # The residual is ours: a perceptron draws each render pixel as 3x3 finer ones. It reads the colour
-# of 20 neighbours less the pixel's own, colour less PAST_C at 3x3 pixels, and the head's codes.
+# of 20 neighbours less the pixel's own, colour less HISTORY_C at 3x3 pixels, and the head's codes.
 # Offsets are (dy, dx).
 DETAIL_NEIGHBOURS = tuple(
     (dy, dx) for dy in range(-2, 3) for dx in range(-2, 3) if 0 < abs(dy) + abs(dx) < 4

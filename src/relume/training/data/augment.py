@@ -77,6 +77,12 @@ def quantise(frame: Array, quality: int | None) -> Array:
     return levels.astype(np.float32) / 255
 
 
+def random_sliders(rng: Generator) -> tuple[float, float]:
+    """Tone and structure: mostly 1, and otherwise anything down to 0."""
+    tone, structure = np.clip(rng.uniform(-0.3, 1.2, 2), 0, 1) if rng.random() < 0.25 else (1, 1)
+    return float(tone), float(structure)
+
+
 def with_sliders(frame: Array, target: Array, tone: float, structure: float) -> Array:
     """Tone scales the edit's part below a Gaussian of 4 pixels, and structure the part above."""
     broad = cv2.GaussianBlur(target - frame, (0, 0), 4)

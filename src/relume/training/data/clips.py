@@ -125,7 +125,8 @@ class ClipSet(Dataset):
         return path.exists() and all(self.path(split, name).exists() for name in _listed(path))
 
     def read(self, split: str, name: str) -> Clip:
-        if not (path := self.path(split, name)).is_file():
+        path = self.path(split, name)
+        if not path.is_file():
             raise RelumeError(f"{path} is missing.")
         try:
             with safetensors.safe_open(path, "np") as file:

@@ -112,10 +112,8 @@ def render_scene(pairs: PairSet, assets: Assets, device: str, index: int) -> Non
         stills = count - _CLIP if index % 2 and count >= _CLIP else count
         size, cameras = (side, side), min(stills + 1, count)
         scene_views = compose(library, seed, size=size, views=cameras, held_out=held_out)
-        views, paths = (
-            list(scene_views.views),
-            [_ROUGH_PATHS if "traced" in settings else 0] * count,
-        )
+        views = list(scene_views.views)
+        paths = [_ROUGH_PATHS if "traced" in settings else 0] * count
         if stills < count:
             views[stills:] = camera_move(rng, views[stills], _CLIP)
         if held_out:

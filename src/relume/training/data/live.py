@@ -22,7 +22,7 @@ from relume.geometry import round_up
 from relume.models.registry import as_renderer
 from relume.training import passes
 from relume.training.config import RendererRecipe
-from relume.training.data.augment import Framing, Grade
+from relume.training.data.augment import Framing, Grade, random_sliders
 from relume.training.data.pair_sampler import PAN, perturbed_motion
 from relume.training.runtime import ProcessGroup, has_bf16
 from relume.training.scenes.library import Library
@@ -161,8 +161,7 @@ class LiveSampler:
             pair = self._pairs.choose(rng)
             layers = framed(pair, Framing.choose(rng, np.empty((*pair.shape[1:], 0)), side))
             layers[: TARGET.stop] = graded(layers[: TARGET.stop], Grade.choose(rng))
-            sliders = np.clip(rng.uniform(-0.3, 1.2, 2), 0, 1) if rng.random() < 0.25 else (1, 1)
-            samples.append(_Sample(layers, float(sliders[0]), float(sliders[1])))
+            samples.append(_Sample(layers, *random_sliders(rng)))
         if self._teacher and samples:
             taught = self._taught([sample.layers[INPUT] for sample in samples], self._teacher)
             for sample, image in zip(samples, taught, strict=True):

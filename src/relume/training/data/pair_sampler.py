@@ -67,13 +67,10 @@ class PairSampler:
             last += 1
         clip = [data.read(entry) for entry in data.entries[first:last]]
         clip = [layers for layers in clip if layers["input"].shape == clip[0]["input"].shape]
-        framing, grade = (
-            augment.Framing.choose(rng, clip[0]["input"], side),
-            augment.Grade.choose(rng),
-        )
+        framing = augment.Framing.choose(rng, clip[0]["input"], side)
+        grade = augment.Grade.choose(rng)
         graded = data.is_rendered(first) or ("target" in clip[0] and rng.random() < _GRADED_OWN)
-        sliders = np.clip(rng.uniform(-0.3, 1.2, 2), 0, 1) if rng.random() < 0.25 else (1, 1)
-        tone, structure = map(float, sliders)
+        tone, structure = augment.random_sliders(rng)
         quality = int(rng.integers(70, 96)) if rng.random() < 0.12 else None
         frames = [framing.apply(layers) for layers in clip]
         lamps = self._recipe.lamps if len(frames) == 1 and data.is_rendered(first) else 0

@@ -84,7 +84,8 @@ class PairSet(Dataset):
     def layer(self, split: str, layer: str, name: str) -> Array | None:
         """[H, W, 3] uint8, or [H, W, 2] float32 for motion. None if the pair lacks the layer."""
         read = _read_motion if layer == "motion" else read_image
-        return read(path) if (path := self.path(split, layer, name)) else None
+        path = self.path(split, layer, name)
+        return read(path) if path else None
 
     def images(self, split: str, layer: str) -> dict[str, Array]:
         listing = self._listing(split, layer)

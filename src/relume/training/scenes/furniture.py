@@ -62,6 +62,7 @@ def _read_catalogue(path: Path) -> list[Item]:
     entries: dict[str, dict[str, str]] = {}
     for key, number, value in re.findall(r"^(\w+)#(\d+)=(.*)$", text, re.MULTILINE):
         entries.setdefault(number, {})[key] = value.strip()
+    members = ((entry, entry["model"].lstrip("/")) for entry in entries.values())
     return [
         Item(
             path,
@@ -71,8 +72,8 @@ def _read_catalogue(path: Path) -> list[Item]:
             tuple(float(entry[side]) / 100 for side in ("width", "height", "depth")),
             tuple(map(float, entry.get("modelRotation", "1 0 0 0 1 0 0 0 1").split())),
         )
-        for entry in entries.values()
-        if (member := entry["model"].lstrip("/")).endswith(".obj") and sizes[member] < _LARGEST_OBJ
+        for entry, member in members
+        if member.endswith(".obj") and sizes[member] < _LARGEST_OBJ
     ]
 
 

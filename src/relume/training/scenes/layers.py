@@ -160,7 +160,8 @@ class LayerStack:
     def gbuffer(self, frame: int, points: Array, back: int) -> GBuffer:
         top, earlier = np.zeros(points.shape[:2]), np.zeros((back, *points.shape))
         for index, layer in enumerate(self.layers):
-            top[covered := layer.covers(frame, points)] = index
+            covered = layer.covers(frame, points)
+            top[covered] = index
             for age in range(back):
                 earlier[age][covered] = layer.earlier(frame, frame - age - 1, points)[covered]
         return GBuffer(len(self.layers) - top, top > 0, list(earlier))

@@ -199,7 +199,8 @@ class PathTracer:
 
     def _lamplight(self, rng: Generator, look: Array, position: Array, normal: Array) -> Array:
         """From one lamp for each point, chosen by its share of the light."""
-        if not len(lamps := look["lamps"][: look["lamp_count"]]):
+        lamps = look["lamps"][: look["lamp_count"]]
+        if not len(lamps):
             return np.zeros_like(position)
         power = lamps["colour"] @ LUMA
         sums = (np.hstack([_from_lamp(lamp, position, normal) for lamp in lamps]) * power).cumsum(1)

@@ -17,7 +17,7 @@ from relume.backends.passes import COLOUR, NOISE
 from relume.backends.torch.renderer import Network, round_e4m3
 from relume.errors import RelumeError
 from relume.models.base import BASIC_CONTROLS
-from relume.models.registry import as_renderer
+from relume.models.registry import as_model, as_renderer
 from relume.models.renderer.model import RendererModel
 from relume.models.renderer.plan import FP8_MATRICES
 from relume.training import cuda_graphs, fused, losses, passes
@@ -114,12 +114,8 @@ class RendererLoss:
         static: bool = False,
     ) -> None:
         """If `static`, no shape depends on a tensor's values, so a CUDA graph can hold a step."""
-        self._recipe, self._forward, self._pixel_loss, self._static = (
-            recipe,
-            forward,
-            pixel_loss,
-            static,
-        )
+        self._recipe, self._static = recipe, static
+        self._forward, self._pixel_loss = forward, pixel_loss
         self._dino = DinoDistance(recipe.feature_model).to(device) if recipe.features else None
         self.critic = Critic().to(device) if recipe.adversarial else None
 
@@ -127,7 +123,8 @@ class RendererLoss:
         if self._static:
             return passes.reproject(previous, crops["motion"])
         moved, inside = _planar(torch.zeros_like(previous)), torch.zeros_like(previous[..., :1])
-        if (kept := crops["trust"].flatten() > 0).any():  # most crops have no history
+        kept = crops["trust"].flatten() > 0
+        if kept.any():  # most crops have no history
             moved[kept], inside[kept] = passes.reproject(previous[kept], crops["motion"][kept])
         return moved, inside
 
@@ -289,7 +286,7 @@ class RendererTask(Task[PairSampler | LiveSampler, RendererModel]):
 
     def export(self, name: str) -> RendererModel:
         start, recipe = self._start, self._recipe
-        teacher = as_renderer(recipe.teacher) if recipe.teacher else None
+        teacher = as_model(recipe.teacher) if recipe.teacher else None
         data = [self._data] if isinstance(self._data, Library) else self._data
         return RendererModel(
             name,

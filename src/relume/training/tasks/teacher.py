@@ -232,7 +232,8 @@ def _photographs(pairs: PairSet, count: int) -> Iterator[tuple[str, Layers]]:
 
 
 def _copy(source: Path, taught: PairSet, split: str, layer: str) -> None:
-    if not (path := taught.place(split, layer) / source.name).exists():
+    path = taught.place(split, layer) / source.name
+    if not path.exists():
         with atomic_write(path) as partial:
             shutil.copyfile(source, partial)
 

@@ -32,10 +32,10 @@ def _patch_embedding_basis() -> Tensor:
     """The network learns from small differences, enlarged: of histories, and within a cell."""
     pixel, eye = torch.eye(L.INPUTS), torch.eye(3)
     for history, base, gain in (
-        (L.PAST_C, L.COLOUR, 14),
-        (L.PAST_A, L.PAST_C, 10),
-        (L.PAST_B, L.PAST_C, 10),
-        (L.PAST_JITTERED, L.PAST_C, 14),
+        (L.HISTORY_C, L.COLOUR, 14),
+        (L.HISTORY_A, L.HISTORY_C, 10),
+        (L.HISTORY_B, L.HISTORY_C, 10),
+        (L.HISTORY_JITTERED, L.HISTORY_C, 14),
     ):
         pixel[history, history], pixel[base, history] = gain * eye, -gain * eye
     cell = torch.block_diag(*[pixel] * 4)

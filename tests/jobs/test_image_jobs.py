@@ -6,10 +6,10 @@ import threading
 
 import numpy as np
 import pytest
-from clips import LOSSLESS, pan, pictures_of, write_clip
+from clips import LOSSLESS, pan, rgb_frames_of, write_clip
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pictures import MODEL, chunk, load, render, samples, save
+from image_support import MODEL, chunk, load, render, samples, save
 from PIL import Image
 from support import FIXTURES, relume_command
 
@@ -85,7 +85,8 @@ def test_one_bad_file_fails_the_job_and_the_rest_are_written(folder):
 
 
 def test_a_folder_overwrites_nothing_unasked(folder):
-    (output := folder.with_name("out")).mkdir()
+    output = folder.with_name("out")
+    output.mkdir()
     (output / "2.png").write_bytes(b"mine")
     with pytest.raises(relume.RelumeError, match="--overwrite"):
         render(folder, "out")
@@ -148,7 +149,8 @@ def test_ctrl_c_leaves_only_whole_files(folder):
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_any_legal_path_works(tmp_path, suffix):
-    (place := tmp_path / "фото 图 %d#").mkdir()
+    place = tmp_path / "фото 图 %d#"
+    place.mkdir()
     odd = os.fsdecode(b"\xff\n") if os.path.exists("/proc/self") else ""  # noqa: PTH110
     source = save(tmp_path / "in.png", samples()).rename(place / "ü 100%.png")
     crossed = render(source, f"-ü 100%d {odd}{suffix}")
@@ -200,11 +202,11 @@ def test_compare_needs_no_value(folder):
 
 def test_a_mask_and_compare_reach_a_clip(tmp_path):
     source = write_clip(tmp_path / "in.mkv", pan(2), **LOSSLESS)
-    height, width = pictures_of(source)[0].shape[:2]
+    height, width = rgb_frames_of(source)[0].shape[:2]
     mask = np.zeros((height, width, 1), np.uint8)
     mask[: height // 2] = 255
     output = render(source, codec="ffv1", compare="side", mask=save(tmp_path / "mask.png", mask))
-    before, after = np.hsplit(pictures_of(output)[1].astype(int), 2)
+    before, after = np.hsplit(rgb_frames_of(output)[1].astype(int), 2)
     changes = abs(after - before).max((1, 2))
     assert changes[: height // 2].min() > 2 and not changes[height // 2 :].any()
 
@@ -257,10 +259,11 @@ def test_limits_are_settled_from_the_header(tmp_path, monkeypatch, wholes, suffi
 
 
 @linux
-def test_a_large_picture_under_a_memory_limit_fails_early_with_advice(tmp_path, wholes):
+def test_a_large_image_under_a_memory_limit_fails_early_with_advice(tmp_path, wholes):
     import resource
 
-    (source := tmp_path / "in.png").write_bytes(claiming(".png", wholes[".png"], 8000, 6000))
+    source = tmp_path / "in.png"
+    source.write_bytes(claiming(".png", wholes[".png"], 8000, 6000))
     run = relume_command(
         "render",
         source,
@@ -302,7 +305,7 @@ def test_a_file_that_is_cut_short_is_refused(tmp_path, wholes, suffix):
 @pytest.mark.parametrize("suffix", SUFFIXES)
 @settings(max_examples=40)
 @given(place=st.floats(0, 1), junk=st.binary(min_size=1, max_size=4))
-def test_damaged_pictures_are_read_or_refused(tmp_path_factory, wholes, suffix, place, junk):
+def test_damaged_images_are_read_or_refused(tmp_path_factory, wholes, suffix, place, junk):
     path, whole = tmp_path_factory.getbasetemp() / "damaged", wholes[suffix]
     position = int(place**3 * len(whole))  # mostly in the header
     path.write_bytes(whole[:position] + junk + whole[position + len(junk) :])

@@ -8,7 +8,7 @@ import pytest
 import tifffile
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pictures import MODEL, P3, disc, exr_channels, load, planes, samples, save, save_exr
+from image_support import MODEL, P3, disc, exr_channels, load, planes, samples, save, save_exr
 from PIL import Image, ImageSequence, PngImagePlugin, TiffImagePlugin
 from support import relume_command, scenery
 from upscaling_support import FORGETFUL, UPSCALER, upscale
@@ -69,7 +69,8 @@ def test_metadata_is_kept_with_its_sizes_corrected(tmp_path, source, output):
     text = PngImagePlugin.PngInfo()
     text.add_itxt("XML:com.adobe.xmp", XMP.decode(), zip=True)
     notes = {"exif": camera_tags(), "xmp": XMP, "pnginfo": text, "icc_profile": P3}
-    Image.new("RGB", (24, 16), (250, 3, 3)).save(path := tmp_path / f"in{source}", **notes)
+    path = tmp_path / f"in{source}"
+    Image.new("RGB", (24, 16), (250, 3, 3)).save(path, **notes)
     with Image.open(upscale(path, f"out{output}", factor=3)) as image:
         tags = image.getexif()
         assert (tags[0x0112], tags[0x010F], tags[0x0100]) == (6, "Maker", 72)
@@ -103,7 +104,8 @@ def test_an_animation_keeps_its_timing_and_transparency(tmp_path, caplog, suffix
     shares = 255 * (disc() > 0.5).astype(np.uint8)
     first, *rest = (Image.fromarray(np.dstack([scenery(32, 32, n), shares])) for n in range(3))
     timing = {"duration": [40, 100, 70], "loop": 2, "lossless": True}
-    first.save(source := tmp_path / f"in{suffix}", save_all=True, append_images=rest, **timing)
+    source = tmp_path / f"in{suffix}"
+    first.save(source, save_all=True, append_images=rest, **timing)
     with Image.open(upscale(source)) as image:
         frames = [
             (np.asarray(f.convert("RGBA")), f.info["duration"])
@@ -134,8 +136,10 @@ def test_an_exrs_windows_and_other_passes_grow_with_it(tmp_path, caplog, several
         save_exr(
             tmp_path / "in.exr", {k: v for p in passes.values() for k, v in p.items()}, **header
         )
-    got = exr_channels(output := upscale(tmp_path / "in.exr"))
-    for part in (file := OpenEXR.File(str(output))).parts:
+    output = upscale(tmp_path / "in.exr")
+    got = exr_channels(output)
+    file = OpenEXR.File(str(output))
+    for part in file.parts:
         windows = [np.ravel(part.header[name]).tolist() for name in ("dataWindow", "displayWindow")]
         assert (windows, part.header["owner"]) == ([[-4, 10, 59, 73], [0, 0, 199, 99]], "me")
     assert len(file.parts) == (3 if several else 1)
@@ -160,7 +164,8 @@ def test_deep_data_is_named_as_left_out(tmp_path, caplog):
 
 
 def test_rendering_goes_on_to_upscaling_in_one_pass(tmp_path):
-    source = save(tmp_path / "in.png", pixels := samples(3, "uint16"))
+    pixels = samples(3, "uint16")
+    source = save(tmp_path / "in.png", pixels)
     result = relume.render_file(source, model=MODEL, upscale=1.5, upscaler=FORGETFUL, threads=1)
     assert (result.output.name, result.model) == ("in.relume.1.5x.png", f"{MODEL.name}+plain")
     assert np.array_equal(load(result.output), direct(relume.Renderer(MODEL).render(pixels), 1.5))
@@ -192,9 +197,8 @@ def test_what_is_too_large_is_refused_from_its_header(tmp_path, monkeypatch):
         (9000, 2): "18000x4.*limit",
         (4000, 4000): "GB.*factor",
     }.items():
-        (source := tmp_path / "in.png").write_bytes(
-            b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + struct.pack(">II", width, height)
-        )
+        source = tmp_path / "in.png"
+        source.write_bytes(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + struct.pack(">II", width, height))
         with pytest.raises(RelumeError, match=rf"in\.png is {width}x{height}.*{message}"):
             upscale(source)
     assert list(tmp_path.iterdir()) == [source]
@@ -220,8 +224,10 @@ def test_bad_options_are_refused(tmp_path, options, message):
 
 
 def test_the_commands(tmp_path):
-    store.save(FORGETFUL, model := tmp_path / "up.safetensors")
-    source = save(tmp_path / "ü 100%.png", pixels := samples())
+    model = tmp_path / "up.safetensors"
+    store.save(FORGETFUL, model)
+    pixels = samples()
+    source = save(tmp_path / "ü 100%.png", pixels)
     done = relume_command("upscale", source, "--factor", 1.5, "--model", model, "--json")
     facts = json.loads(done.stdout)
     assert (facts["model"], facts["device"], facts["frames"]) == ("plain", "cpu", 1)

@@ -5,7 +5,7 @@ import struct
 import numpy as np
 import pytest
 import tifffile
-from pictures import P3, SRGB, ZERO, chunk, converted, load, render, samples, save, with_chunks
+from image_support import P3, SRGB, ZERO, chunk, converted, load, render, samples, save, with_chunks
 from PIL import Image, ImageOps
 
 import relume
@@ -15,7 +15,7 @@ from relume.media.image import io as image_io
 from relume.media.image.heif import build, parse
 from relume.media.pixels import to_float
 
-PICTURE = Image.fromarray(samples())
+IMAGE = Image.fromarray(samples())
 P3_AS_SRGB = converted(samples(), P3, SRGB) / 255
 
 
@@ -27,14 +27,15 @@ def assert_shown_as(source, want, tolerance=0.01):
 
 def test_a_png_with_its_own_primaries(tmp_path):
     points = [round(1e5 * value) for value in (*colour.DISPLAY_P3[6:], *colour.DISPLAY_P3[:6])]
-    PICTURE.save(tmp_path / "in.png")
+    IMAGE.save(tmp_path / "in.png")
     source = with_chunks(tmp_path / "in.png", chunk(b"cHRM", struct.pack(">8I", *points)))
     assert_shown_as(source, P3_AS_SRGB)
 
 
 def test_a_png_s_background_outlives_its_palette(tmp_path, caplog):
-    image = PICTURE.quantize(4)
-    image.save(source := tmp_path / "in.png")
+    image = IMAGE.quantize(4)
+    source = tmp_path / "in.png"
+    image.save(source)
     data = source.read_bytes()
     place = data.index(b"IDAT") - 4
     source.write_bytes(data[:place] + chunk(b"bKGD", b"\2") + chunk(b"prIV", b"x") + data[place:])
@@ -44,7 +45,7 @@ def test_a_png_s_background_outlives_its_palette(tmp_path, caplog):
 
 
 def test_an_unreadable_profile_is_kept_and_named(tmp_path, caplog):
-    PICTURE.save(tmp_path / "in.png", icc_profile=b"junk" * 50)
+    IMAGE.save(tmp_path / "in.png", icc_profile=b"junk" * 50)
     assert Image.open(render(tmp_path / "in.png")).info["icc_profile"] == b"junk" * 50
     assert "unreadable" in caplog.text
 
@@ -52,7 +53,7 @@ def test_an_unreadable_profile_is_kept_and_named(tmp_path, caplog):
 def test_a_turn_that_only_xmp_states(tmp_path):
     exif = Image.Exif()
     exif[0x013B] = "An artist"
-    PICTURE.save(tmp_path / "in.jpg", exif=exif, xmp=b'<a tiff:Orientation="6"/>', quality=100)
+    IMAGE.save(tmp_path / "in.jpg", exif=exif, xmp=b'<a tiff:Orientation="6"/>', quality=100)
     with Image.open(render(tmp_path / "in.jpg", "out.png")) as output:
         assert output.getexif()[0x013B] == "An artist"
         assert ImageOps.exif_transpose(output).size == (16, 24)
@@ -93,7 +94,8 @@ def test_a_calibrated_bmp(tmp_path):
 
 
 def test_a_gif_with_a_profile(tmp_path):
-    PICTURE.save(source := tmp_path / "in.gif")
+    source = tmp_path / "in.gif"
+    IMAGE.save(source)
     data, want = source.read_bytes(), converted(load(source)[..., :3].copy(), P3, SRGB) / 255
     parts = b"".join(
         bytes([len(P3[i : i + 255])]) + P3[i : i + 255] for i in range(0, len(P3), 255)
@@ -104,7 +106,7 @@ def test_a_gif_with_a_profile(tmp_path):
 
 
 def test_a_gif_whose_frames_add_up_to_many_colours(tmp_path):
-    first = np.asarray(PICTURE.quantize(255).convert("RGB"))
+    first = np.asarray(IMAGE.quantize(255).convert("RGB"))
     second = first.copy()
     second[4:10, 4:12] = np.arange(48).reshape(6, 8, 1) * (5, 0, 1)
     pixels = [Image.fromarray(frame) for frame in (first, second)]
@@ -124,7 +126,8 @@ def test_premultiplied_integers(tmp_path):
 
 
 def test_content_credentials_are_not_carried_to_other_pixels(tmp_path, caplog):
-    PICTURE.save(source := tmp_path / "in.jpg")
+    source = tmp_path / "in.jpg"
+    IMAGE.save(source)
     data = source.read_bytes()
     source.write_bytes(data[:20] + b"\xff\xeb\0\x08JPc2pa" + data[20:])
     assert b"c2pa" not in render(source).read_bytes()
@@ -132,7 +135,8 @@ def test_content_credentials_are_not_carried_to_other_pixels(tmp_path, caplog):
 
 
 def test_a_comment_crosses_formats(tmp_path):
-    PICTURE.save(path := tmp_path / "in.jpg", comment="фото".encode())
+    path = tmp_path / "in.jpg"
+    IMAGE.save(path, comment="фото".encode())
     for suffix in (".png", ".gif", ".tif", ".exr"):
         path = render(path, f"out{suffix}")
     assert image_io.read(ReadRequest(path)).metadata.comment.decode() == "фото"
@@ -140,7 +144,7 @@ def test_a_comment_crosses_formats(tmp_path):
 
 def test_what_cannot_be_done_is_refused_with_advice(tmp_path):
     tifffile.imwrite(tmp_path / "raw", samples(), extratags=[(50706, "B", 4, (1, 4, 0, 0), False)])
-    PICTURE.convert("LAB").save(tmp_path / "lab", "TIFF")
+    IMAGE.convert("LAB").save(tmp_path / "lab", "TIFF")
     (tmp_path / "moving").write_bytes(b"\xff\x0a\x41\x04\x01" + bytes(20))
     Image.new("RGB", (8192, 1)).save(tmp_path / "wide", "PNG")
     causes = {"raw": "raw file", "lab": "CIELAB", "moving": "animated JPEG XL", "wide": "16,383"}
