@@ -47,16 +47,13 @@ def check_float(isa, model):
     net_input = rng.normal(0, 0.5, (8, 40, 16)).astype(np.float32)
     alone, shared = (engine_on(isa, model, "float", threads).run(net_input) for threads in (1, 3))
     assert np.array_equal(alone, shared)
-    assert relative_rms(alone, engine_on("portable", model, "float").run(net_input)) < tolerance(
-        isa
-    )
+    portable = engine_on("portable", model, "float").run(net_input)
+    assert relative_rms(alone, portable) < tolerance(isa)
 
 
 def check_int8(isa, model):
-    net_input, model = (
-        rng.normal(0, 0.5, (8, 40, 16)).astype("f4"),
-        replace(model, precision="float"),
-    )
+    net_input = rng.normal(0, 0.5, (8, 40, 16)).astype("f4")
+    model = replace(model, precision="float")
     plain = engine_on(isa, model, "float")
     if _kernels.int8_twin(plain.isa):
         alone, shared = (
