@@ -147,3 +147,11 @@ def test_the_edit_steps_at_the_images_edge_and_not_at_the_coefficients():
 def test_another_kind_of_model_is_no_teacher(tmp_path):
     with pytest.raises(RelumeError, match="not a model for stills"):
         teach(FIXTURES / "pairs-v2", tmp_path, FIXTURES / "model-v1.safetensors")
+
+
+def test_relief_comes_from_the_traced_target_and_broad_light_does_not(backbone):
+    frame, normal = np.full((64, 64, 3), 100, np.uint8), np.zeros((64, 64, 3), np.uint8)
+    grooves = np.where(np.arange(64) % 2, 10, -10)[:, None]
+    layers = {"input": frame, "target": (frame + 30 + grooves).astype(np.uint8), "normal": normal}
+    change = distillation._taught(StillNetwork(backbone, ""), layers, None, 2.0) - frame.astype(int)
+    assert abs(change - grooves).max() <= 1

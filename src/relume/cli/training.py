@@ -115,7 +115,7 @@ def teach(
     /,
     *,
     output: options.Output,
-    teacher: _Path = None,
+    teacher: Annotated[str | None, Parameter(show_default=False)] = None,
     gain: Annotated[float, Parameter(validator=validators.Number(gt=0, lte=4))] = 2.8,
     steps: options.Count = 2200,
     seed: options.Seed = 0,
@@ -128,7 +128,7 @@ def teach(
     Args:
         pairs: A folder made by `relume pairs`, or your own. With --teacher it needs only input/.
         output: The new set's folder, for `relume train`. The teacher goes into it too.
-        teacher: A teacher that is trained already.
+        teacher: A teacher that is trained already: still, or a file.
         gain: The targets hold the teacher's shadows to this power, and its added light to half it.
         steps: Of the teacher's training.
         seed: Decides its first weights and every batch.
@@ -137,12 +137,14 @@ def teach(
     """
     require("train", "torch", "transformers")
     from relume.backends.torch.device import using_threads
+    from relume.models.registry import shipped_models
     from relume.training.config import TeacherRecipe
     from relume.training.data.pairs import PairSet
     from relume.training.runtime import process_group, tuned_cpu
     from relume.training.tasks.teacher import distil
 
-    source = teacher or TeacherRecipe(steps=steps, seed=seed, backbone=backbone)
+    recipe = TeacherRecipe(steps=steps, seed=seed, backbone=backbone)
+    source = shipped_models().get(teacher, Path(teacher)) if teacher else recipe
     given = PairSet.open(pairs)
     with tuned_cpu(), process_group(device) as group, using_threads(threads or usable_cores()):
         distil(given, output, source, gain=gain, device=group.device, progress=console.progress)

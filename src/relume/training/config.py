@@ -188,7 +188,7 @@ _DEFAULT = RendererRecipe(
     grid=0.02,
     energy=0.5,
     lamps=0.3,
-    sizes=4.0,
+    sizes=8.0,
 )
 _TUNE = replace(_DEFAULT, layout=None, start="default", steps=1000, batch=4, learning_rate=5e-4)
 RECIPES = {

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
 
+import cv2
 import numpy as np
 import safetensors.torch
 import torch
@@ -46,6 +47,7 @@ Progress = Callable[[int, int], None]
 _BATCH, _CROP = 8, 3 * UNIT
 _STORED_GAIN = 2.2  # for rendering with the teacher. Targets get more, which a student loses again
 _PHOTO_SHARE = 16  # traced pairs to each crop of a photograph
+_RELIEF_SIGMA = 2.5  # pixels. Finer detail comes from the traced target
 _KEPT = ("normal", "occlusion", "hud", "motion", "input")  # the input last: it marks a whole pair
 # Of each cached array: its values along one of the backbone's patches.
 _PER_PATCH = {
@@ -220,7 +222,12 @@ def _taught(teacher: StillNetwork, layers: Layers, cached: Path | None, gain: fl
     if {"normal", "target"} <= layers.keys():  # the sky and the HUD are known exactly
         length = (_tensor(layers["normal"]).to(frame) * 2 - 1).norm(dim=1, keepdim=True)
         image = image.lerp(target, torch.maximum(1 - 2 * length, hud))
-    image = with_lamplight(frame, image, solid).lerp(target, hud)
+    image = with_lamplight(frame, image, solid)
+    if "target" in layers:  # the teacher draws no relief, which `structure` is there to scale
+        missed = (target - image)[0].permute(1, 2, 0).contiguous().cpu().numpy()
+        relief = missed - cv2.GaussianBlur(missed, (0, 0), _RELIEF_SIGMA)
+        image = image + solid * torch.from_numpy(relief).to(frame).permute(2, 0, 1)
+    image = image.lerp(target, hud)
     return (image[0].permute(1, 2, 0).clamp(0, 1) * 255).round().byte().contiguous().cpu().numpy()
 
 
