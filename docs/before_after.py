@@ -1,4 +1,7 @@
-"""Makes the before-and-after of courtyard.png, our own render of a scene in no pair set."""
+"""Makes the README's picture from courtyard.png, our own render of a scene in no pair set.
+
+It needs the `still` extra.
+"""
 
 from pathlib import Path
 
@@ -11,11 +14,16 @@ import relume
 def main() -> None:
     folder = Path(__file__).parent
     frame = np.asarray(Image.open(folder / "courtyard.png"))
-    sheet = Image.fromarray(np.hstack([frame, relume.Renderer().render(frame)]))
-    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(26)
-    for x, label in ((0, "Input"), (frame.shape[1], "Relume")):
-        pen.text((x + 16, 12), label, "white", font, stroke_width=2, stroke_fill="black")
-    sheet.save(folder / "before-after.jpg", quality=92, subsampling=0)
+    panels = {"Input": frame}
+    panels |= {
+        f"--model {name}": relume.Renderer(name).render(frame) for name in ("default", "still")
+    }
+    sheet = Image.fromarray(np.hstack(list(panels.values())))
+    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(40)
+    for index, label in enumerate(panels):
+        corner = index * frame.shape[1] + 16, 12
+        pen.text(corner, label, "white", font, stroke_width=3, stroke_fill="black")
+    sheet.save(folder / "before-after.jpg", quality=90, subsampling=0)
 
 
 if __name__ == "__main__":
