@@ -72,7 +72,7 @@ struct Spot {
   int y;
   F values[kShape], closeness;
   F first[2], second[2], share;  // the two places in the history, and the weight of the second
-  F past[3];
+  F warped[3];
 };
 
 INLINE void filter(const Frame& frame, const Surroundings& around, Spot& spot) {
@@ -120,24 +120,24 @@ INLINE void follow(const Frame& frame, const Surroundings& around, F x, Spot& sp
 [[gnu::noinline]] void fetch(const Frame& frame, const Surroundings& around, int y, const F* place,
                              I wanted, F* result) {
   const I valid = frame.reset ? I{} : inside(place[0], place[1], frame.old.history);
-  F past[3] = {};
+  F warped[3] = {};
   if (lane_bits(~valid)) {
-    UNROLL for (int c = 0; c < 3; ++c) past[c] =
+    UNROLL for (int c = 0; c < 3; ++c) warped[c] =
         around.under(frame.samples, frame.down.under[y], kFallback + c);
   }
-  look_up<CatmullRom, 3>(frame.old.history, place[0], place[1], valid & wanted, past);
-  UNROLL for (int c = 0; c < 3; ++c) result[c] = past[c];
+  look_up<CatmullRom, 3>(frame.old.history, place[0], place[1], valid & wanted, warped);
+  UNROLL for (int c = 0; c < 3; ++c) result[c] = warped[c];
 }
 
 INLINE void warp(const Frame& frame, const Surroundings& around, Spot& spot) {
   const I mixed =
       (spot.share > 0) & ((spot.first[0] != spot.second[0]) | (spot.first[1] != spot.second[1]));
-  fetch(frame, around, spot.y, spot.first, ~I{}, spot.past);
+  fetch(frame, around, spot.y, spot.first, ~I{}, spot.warped);
   if (!lane_bits(mixed)) return;
   F more[3];
   fetch(frame, around, spot.y, spot.second, mixed, more);
   UNROLL for (int c = 0; c < 3; ++c) {
-    spot.past[c] = select(mixed, lerp(spot.past[c], more[c], spot.share), spot.past[c]);
+    spot.warped[c] = select(mixed, lerp(spot.warped[c], more[c], spot.share), spot.warped[c]);
   }
 }
 
@@ -151,7 +151,8 @@ INLINE void blend(const Frame& frame, const Spot& spot, float* kept, float* show
   const float change = frame.now.exposure / frame.old.exposure;
   const F alpha = min(2.75301f * spot.closeness * spot.values[kGateNew], splat(1));
   UNROLL for (int c = 0; c < 3; ++c) {
-    const F fresh = expand(spot.values[kColour + c], hdr), old = change * expand(spot.past[c], hdr);
+    const F fresh = expand(spot.values[kColour + c], hdr),
+            old = change * expand(spot.warped[c], hdr);
     const auto through = [&](int gate) INLINED {
       const F light = lerp(old, fresh, lerp(alpha, splat(1), spot.values[gate]));
       return select(finite(light), light, fresh);

@@ -71,14 +71,15 @@ struct Candidates {
 
 // What the last frame showed at a place of the render image, less the colour. The network's first
 // matrix is packed to take this difference, which BF16 holds far better than its two terms.
-[[gnu::noinline]] void past_less_colour(const Frame& frame, F x, F y, const F* colour, F* result) {
+[[gnu::noinline]] void history_difference(const Frame& frame, F x, F y, const F* colour,
+                                          F* result) {
   const Planes &render = frame.samples, &canvas = frame.now.history;
   const I valid = inside(x, y, render);
-  F past[3] = {};
+  F warped[3] = {};
   look_up<Bilinear, 3>(frame.old.reduced, x * (0.5f * canvas.width / render.width),
-                       y * (0.5f * canvas.height / render.height), valid, past);
+                       y * (0.5f * canvas.height / render.height), valid, warped);
   UNROLL for (int c = 0; c < 3; ++c) {
-    const F light = expand(past[c], frame.hdr) * (frame.now.exposure / frame.old.exposure);
+    const F light = expand(warped[c], frame.hdr) * (frame.now.exposure / frame.old.exposure);
     result[c] = select(valid, compress(light, frame.hdr) - colour[c], F{});
   }
 }
@@ -110,7 +111,7 @@ inline void make_inputs(const Frame& frame, int y, float* scratch) {
     const auto put = [&](const Planes& to, int plane, F v)
                          INLINED { store(row_of(to, y, plane) + x, v); };
     F inputs[kInputs] = {};
-    F *pasts = inputs + 3, *features = inputs + 15;
+    F *differences = inputs + 3, *features = inputs + 15;
     for (int c = 0; c < 3; ++c) {
       const F light = limit(load(row_of(colour, 0, c) + x), kMostColour / frame.now.exposure);
       put(samples, kColour + c, inputs[c] = compress(light * frame.now.exposure, frame.hdr));
@@ -120,17 +121,17 @@ inline void make_inputs(const Frame& frame, int y, float* scratch) {
     if (!frame.reset) {
       const F px = centres(x, width), py = splat(y + 0.5f);
       const F u = px - frame.now.jitter_x, v = py - frame.now.jitter_y;
-      past_less_colour(frame, u + centre.x, v + centre.y, inputs, pasts + 3);
+      history_difference(frame, u + centre.x, v + centre.y, inputs, differences + 3);
       if (frame.motion && frame.depth) {
-        past_less_colour(frame, u + far.x, v + far.y, inputs, pasts);
-        past_less_colour(frame, u + near.x, v + near.y, inputs, pasts + 6);
+        history_difference(frame, u + far.x, v + far.y, inputs, differences);
+        history_difference(frame, u + near.x, v + near.y, inputs, differences + 6);
       } else {
-        UNROLL for (int c = 0; c < 3; ++c) pasts[c] = pasts[6 + c] = pasts[3 + c];
+        UNROLL for (int c = 0; c < 3; ++c) differences[c] = differences[6 + c] = differences[3 + c];
       }
-      past_less_colour(frame, px + centre.x, py + centre.y, inputs, pasts + 9);
+      history_difference(frame, px + centre.x, py + centre.y, inputs, differences + 9);
       carry_over(frame, u + far.x, v + far.y, far, features);
     }
-    UNROLL for (int c = 0; c < 3; ++c) put(samples, kNews + c, -pasts[3 + c]);
+    UNROLL for (int c = 0; c < 3; ++c) put(samples, kNews + c, -differences[3 + c]);
     UNROLL for (int c = 0; c < 4; ++c) put(carried, kFeatures + c, features[c]);
     put(carried, kFarMotion, far.x), put(carried, kFarMotion + 1, far.y);
     put(samples, kCentreMotion, centre.x), put(samples, kCentreMotion + 1, centre.y);
